@@ -1,0 +1,23 @@
+"""Sample, measure and minimise over regions of curved spaces."""
+
+from torchgeowalk.checks import ConvergenceWarning
+from torchgeowalk.functions import pointwise
+from torchgeowalk.manifolds import (
+    SPD,
+    Chart,
+    ComplexProjective,
+    Euclidean,
+    Grassmann,
+    Hyperbolic,
+    LevelSet,
+    Manifold,
+    Power,
+    Product,
+    SpecialOrthogonal,
+    SpecialUnitary,
+    Sphere,
+    Stiefel,
+    Torus,
+    Unitary,
+    from_geoopt,
+)

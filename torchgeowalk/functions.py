@@ -1,0 +1,87 @@
+"""How the library calls, checks and differentiates the user's functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+
+Function = Callable[[Tensor], Tensor]
+
+
+def pointwise(function: Callable[[Any], Any], *, numpy: bool = False) -> Function:
+    """Batch a function of one point by calling it once for each point.
+
+    The function gets a tensor, which NumPy's functions accept, or with ``numpy=True`` an array. It returns a number,
+    a bool, an array or a tensor. Results that carry gradients keep them. A function written for a whole batch is
+    far faster; ``torch.vmap(function)`` makes one from plain torch code.
+
+    >>> pointwise(lambda x: float(x[0]) ** 2)(torch.tensor([[1.0, 0.0], [3.0, 4.0]]))
+    tensor([1., 9.])
+    """
+    checks.function("function", function)
+
+    def batched(points: Tensor) -> Tensor:
+        values = [function(point) for point in (points.detach().cpu().numpy() if numpy else points)]
+        if all(isinstance(value, Tensor) for value in values):
+            return torch.stack(values)
+        result = _as_tensor("the pointwise function", values).to(points.device)
+        return result.to(points.real.dtype) if result.is_floating_point() else result
+
+    return batched
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
+    try:
+        return torch.from_numpy(numpy.array(value))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must return numbers, got {value!r:.80}.") from error
+
+
+def call(name: str, function: Function, x: Tensor, ndim: int, batch: int | None = None, wide: bool = False) -> Tensor:
+    """Evaluate a user's function at points ``(..., *shape)``, where ``shape`` has ``ndim`` axes.
+
+    The function sees a copy, laid out as ``(n, *shape)`` or ``(batch, n, *shape)``. It must give one value for each
+    point, or with ``wide`` any number of them, which then stay as trailing axes.
+    """
+    leading, shape = x.shape[: x.ndim - ndim], x.shape[x.ndim - ndim :]
+    points = x.reshape(-1, *shape) if batch is None else x.reshape(batch, -1, *shape)
+    rows = points.shape[: points.ndim - ndim]
+    values = function(points.clone())
+    if not isinstance(values, Tensor):
+        values = _as_tensor(name, values).to(x.device)
+    if wide and values.shape[: len(rows)] == rows:
+        return values.reshape(leading + values.shape[len(rows) :])
+    if values.shape != rows and values.shape != (*rows, 1):
+        raise ValueError(
+            f"{name} got points of shape {tuple(points.shape)} and returned shape {tuple(values.shape)}; it must "
+            f"return one value for each point, shape {tuple(rows)}. Reduce over the last axes only, as in "
+            f"x.sum(-1), or wrap a function of one point in gw.pointwise."
+        )
+    return values.reshape(leading)
+
+
+def value_and_gradient(function: Callable[[Tensor], tuple[Tensor, Any]], x: Tensor) -> tuple[Tensor, Tensor, Any]:
+    """For ``value, extra = function(x)``: the value, the gradient of its sum in ``x``, and ``extra``, a tuple."""
+    if torch.compiler.is_compiling():
+        value, pull, extra = torch.func.vjp(function, x, has_aux=True)  # type: ignore[misc]
+        return value, pull(torch.ones_like(value))[0], extra
+    # Outside the compiler, plain autograd has less overhead and accepts every custom autograd.Function.
+    with torch.enable_grad():
+        leaf = x.detach().requires_grad_()
+        value, extra = function(leaf)
+        if value.requires_grad:
+            (gradient,) = torch.autograd.grad(value.sum(), leaf, materialize_grads=True)
+        else:
+            gradient = torch.zeros_like(x)
+    return value.detach(), gradient, tuple(part.detach() for part in extra)
+
+
+def directional_derivative(function: Function, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """The value and its derivative along ``direction``, by reverse mode twice, which more operators support."""
+    value, pull = torch.func.vjp(function, x)[:2]
+    push = torch.func.vjp(lambda cotangent: pull(cotangent)[0], torch.zeros_like(value))[1]
+    return value, push(direction)[0]

@@ -1,0 +1,36 @@
+import math
+
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk._geoopt import geoopt
+from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.covers import Cover
+
+
+class Euclidean(geoopt.Euclidean, Manifold):
+    """Tensors of the given shape, with the flat metric."""
+
+    antipodal = has_distance = has_reference = True
+    log_volume = injectivity_radius = math.inf
+    curvature = (0.0, 0.0)
+    random = Manifold.random
+
+    def __init__(self, *shape: int) -> None:
+        shape = geoopt.utils.size2shape(*shape)
+        super().__init__(len(shape))
+        self.shape = tuple(checks.count("each entry of shape", n) for n in shape)
+        self.dim = math.prod(self.shape)
+
+    def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+        return x + v, v
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self._kept(linalg.norm(self.flatten(x - y)).squeeze(-1), keepdim)
+
+    def assemble(self, free: Tensor, z: Tensor) -> Tensor:
+        return self.unflatten(free)
+
+    def cover(self) -> Cover:
+        return Cover(self, self.dim, self.dim)

@@ -1,0 +1,66 @@
+import math
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.covers import Cover, FrameCover
+from torchgeowalk.manifolds.stiefel import frame_geodesic
+
+
+def projector_entries(x: Tensor) -> Tensor:
+    """Some entries of ``x @ xᴴ``, in O(np): its diagonal, two bands and its row sums."""
+    bands = [x, x.roll(1, -2), x.roll(2, -2), x.sum(-2, keepdim=True)]
+    return torch.cat([(x * band.conj()).sum(-1) for band in bands], -1)
+
+
+class Grassmann(Manifold):
+    """``p``-dimensional subspaces of Rⁿ, as orthonormal bases ``(n, p)``. Distance is the 2-norm of principal angles."""
+
+    quotient = has_distance = True
+    injectivity_radius = math.pi / 2
+
+    def __init__(self, n: int, p: int) -> None:
+        super().__init__()
+        p = checks.count("p", p)
+        n = checks.count("n, which must exceed p,", n, p + 1)
+        self.shape, self.dim = (n, p), p * (n - p)
+        rank = min(p, n - p)
+        self.log_volume = sum(linalg.log_sphere_area(n - i) - linalg.log_sphere_area(i + 1) for i in range(p))
+        self.curvature = (0.0, 2.0) if rank > 1 else (float(n > 2), float(n > 2))
+        self.longest_step = 1.3 * math.sqrt(rank / self.dim)
+        self.reach = math.pi * math.sqrt(rank)
+
+    def projx(self, x: Tensor) -> Tensor:
+        return linalg.polar(x)
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return u - x @ (x.mT @ u)
+
+    def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+        y, w = frame_geodesic(x, v, bound, turns=False)
+        return y, self.proju(y, w)
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        sines, cosines = torch.linalg.svdvals(self.proju(x, y - x)), torch.linalg.svdvals(x.mT @ y)
+        return self._kept(linalg.norm(torch.atan2(sines, cosines.flip(-1))).squeeze(-1), keepdim)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        left, cosines, right = torch.linalg.svd(x.mT @ y)
+        directions = self.proju(x, y @ right.mT)
+        sines = linalg.norm(directions.mT).mT
+        return (directions * (torch.atan2(sines, cosines.unsqueeze(-2)) / sines)) @ left.mT
+
+    def uniform(self, z: Tensor) -> Tensor:
+        return linalg.qr(self.unflatten(z))[0]
+
+    def features(self, x: Tensor) -> Tensor:
+        return projector_entries(x)
+
+    def regauge(self, x: Tensor, z: Tensor) -> Tensor:
+        return x @ linalg.qr(self.unflatten(z)[..., : self.shape[1], :])[0]
+
+    def cover(self) -> Cover:
+        return FrameCover(self, *self.shape)

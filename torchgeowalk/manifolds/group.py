@@ -1,0 +1,133 @@
+"""The geometry that all groups of orthogonal or unitary matrices share."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.covers import Cover
+
+
+class MatrixGroup(Manifold):
+    """Matrices ``(n, n)`` with the bi-invariant metric ``weight * Re tr(AᴴB)``. Geodesics are ``x @ exp(t a)``."""
+
+    has_distance = True
+    weight = 0.5
+
+    def __init__(self, n: int, dim: int) -> None:
+        super().__init__()
+        self.n, self.shape, self.dim = n, (n, n), dim
+        self.longest_step = 2.2 * math.sqrt(2 * self.weight / n)
+        self.reach = max(2 * math.pi, 2 * self.longest_step * math.sqrt(dim))
+
+    def __repr__(self) -> str:
+        return f"{self.name}({self.n})"
+
+    @property
+    def noise_size(self) -> int:
+        return self.dim
+
+    def hat(self, c: Tensor) -> Tensor:
+        """An element of the Lie algebra, from its coordinates in an orthonormal basis."""
+        lower = linalg.triangle(c * math.sqrt(0.5 / self.weight), self.n, diagonal=False)
+        return lower - lower.mT
+
+    def vee(self, a: Tensor) -> Tensor:
+        """The adjoint of ``hat``, for any square matrix."""
+        return linalg.entries(a - a.mT, diagonal=False) * math.sqrt(0.5 / self.weight)
+
+    def algebra(self, a: Tensor) -> Tensor:
+        """The nearest element of the Lie algebra."""
+        return 0.5 * (a - a.mH)
+
+    def translate(self, x: Tensor, a: Tensor, bound: float) -> Tensor:
+        """``x @ exp(a)`` for ``a`` in the Lie algebra."""
+        return linalg.reorthonormalize(x + x @ linalg.expm1(a, bound * (math.sqrt(2) if self.is_complex else 1)))
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        return self.weight * super().inner(x, u, v, keepdim=keepdim)
+
+    def projx(self, x: Tensor) -> Tensor:
+        return linalg.polar(x)
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return x @ self.algebra(x.mH @ u)
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.proju(x, u) / self.weight
+
+    def gaussian(self, x: Tensor, z: Tensor) -> Tensor:
+        return linalg.matmul(x, self.hat(z))
+
+    def components(self, x: Tensor, gradient: Tensor) -> Tensor:
+        return self.vee(linalg.matmul(x.mH, gradient))
+
+    def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+        a = self.algebra(linalg.matmul(x.mH, v))
+        y = self.translate(x, a, bound)
+        return y, linalg.matmul(y, a)
+
+    def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
+        if self.reach < math.inf:
+            c = c * (self.reach / linalg.norm(c)).clamp_max(1)
+        return self.translate(x, self.hat(c), self.reach), 0.0
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        # The singular values are 2 sin and 2 cos of half of each eigenangle of xᴴy.
+        angles = 2 * torch.atan2(torch.linalg.svdvals(x - y), torch.linalg.svdvals(x + y).flip(-1))
+        return self._kept(math.sqrt(self.weight) * linalg.norm(angles).squeeze(-1), keepdim)
+
+    def eigenangles(self, values: Tensor) -> Tensor:
+        """The angles of the shortest logarithm of a matrix with these eigenvalues."""
+        return values.angle()
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        shifted, vectors = torch.linalg.eig(x.mH @ (y - x))
+        log = torch.linalg.solve(vectors, vectors * (1j * self.eigenangles(1 + shifted)).unsqueeze(-2), left=False)
+        return x @ self.algebra(log if self.is_complex else log.real)
+
+    def uniform(self, z: Tensor) -> Tensor:
+        return linalg.qr(self.unflatten(z))[0]
+
+    def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self.cast(torch.eye(self.n), dtype, device)
+
+    def cover(self) -> Cover:
+        return GroupCover(self)
+
+
+class GroupCover(Cover):
+    """The group itself. Offsets act through the Cayley map, whose inverse and Jacobian have closed forms."""
+
+    def __init__(self, group: MatrixGroup) -> None:
+        super().__init__(group, group.size, group.dim)
+        self.group = group
+
+    def move(self, q: Tensor, c: Tensor) -> Tensor:
+        x, a = self.group.unflatten(q), self.group.hat(c)
+        if self.group.n <= 3 and not self.group.is_complex:
+            change = (a + 0.5 * linalg.matmul(a, a)) / (1 + (a * a).sum((-1, -2), keepdim=True) / 8)
+        else:
+            change = linalg.solve(linalg.eye(a) - 0.5 * a, a)
+        return self.group.flatten(linalg.reorthonormalize(x + linalg.matmul(x, change)))
+
+    def offset(self, start: Tensor, q: Tensor) -> Tensor:
+        x = self.group.unflatten(start)
+        change = x.mH @ (self.group.unflatten(q) - x)
+        a = linalg.solve(linalg.eye(change) + 0.5 * change, change)
+        return (self.group.weight * self.group.vee(a)).nan_to_num(1e9, 1e9, -1e9)
+
+    def log_jacobian(self, c: Tensor) -> Tensor:
+        a = self.group.hat(c)
+        power = 2 * self.group.n if self.group.is_complex else self.group.n - 1
+        return -power * torch.linalg.slogdet(linalg.eye(a) + 0.5 * a)[1]
+
+    def components(self, q: Tensor, gradient: Tensor) -> Tensor:
+        return self.group.components(self.group.unflatten(q), self.group.unflatten(gradient))
+
+    def center(self, q: Tensor) -> Tensor:
+        nearest = (q * q.mean(-2, keepdim=True)).sum(-1, keepdim=True).argmax(-2, keepdim=True)
+        medoid = q.take_along_dim(nearest, -2)  # unlike a projected mean, it is in a component that holds walkers
+        return self.move(medoid, self.offset(medoid, q).median(-2, keepdim=True).values)

@@ -1,0 +1,110 @@
+import math
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk._geoopt import geoopt
+from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.covers import Cover, FreeCover
+
+
+def _complete(space: Tensor) -> Tensor:
+    return torch.cat([(1 + (space * space).sum(-1, keepdim=True)).sqrt(), space], -1)
+
+
+class Hyperbolic(Manifold):
+    """The hyperboloid ``(n,)``, time first, so that ``Hyperbolic(3)`` is H².
+
+    Points are those of ``geoopt.Lorentz()``. Its formulas subtract terms of size exp(2r) at radius r, and fail near
+    r = 8 in float32. These work in an orthonormal frame instead, and lose only a factor exp(r).
+    """
+
+    has_distance = has_reference = True
+    log_volume = injectivity_radius = math.inf
+    reach = 8.0
+
+    def __init__(self, n: int) -> None:
+        super().__init__()
+        n = checks.count("n, the length of a point,", n, 2)
+        self.shape, self.dim = (n,), n - 1
+        self.curvature = (-1.0, -1.0) if n > 2 else (0.0, 0.0)
+        self.longest_step = 3 / math.sqrt(self.dim)
+
+    @property
+    def noise_size(self) -> int:
+        return self.dim
+
+    @property
+    def free_size(self) -> int:
+        return self.dim
+
+    def gaussian(self, x: Tensor, z: Tensor) -> Tensor:
+        along = (x[..., 1:] * z).sum(-1, keepdim=True)
+        return torch.cat([along, torch.addcmul(z, x[..., 1:], along / (1 + x[..., :1]))], -1)
+
+    def _coordinates(self, x: Tensor, v: Tensor) -> Tensor:
+        """The inverse of ``gaussian``."""
+        return v[..., 1:] - x[..., 1:] * (v[..., :1] / (1 + x[..., :1]))
+
+    def components(self, x: Tensor, gradient: Tensor) -> Tensor:
+        along = gradient[..., :1] + (x[..., 1:] * gradient[..., 1:]).sum(-1, keepdim=True) / (1 + x[..., :1])
+        return gradient[..., 1:] + along * x[..., 1:]
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        c = self._coordinates(x, u)
+        return (c * (c if v is None else self._coordinates(x, v))).sum(-1, keepdim=keepdim)
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.gaussian(x, self.components(x, u))
+
+    def projx(self, x: Tensor) -> Tensor:
+        return _complete(x[..., 1:])
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        x, u = torch.broadcast_tensors(x, u)
+        return torch.cat([(x[..., 1:] * u[..., 1:]).sum(-1, keepdim=True) / x[..., :1], u[..., 1:]], -1)
+
+    def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+        speed = linalg.norm(self._coordinates(x, v))
+        cosh, sinh = speed.cosh(), speed.sinh()
+        y = _complete(x[..., 1:] * cosh + v[..., 1:] * (sinh / speed))
+        return y, self.proju(y, v * cosh + x * (sinh * speed))
+
+    def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
+        speed = linalg.norm(c)
+        length, space = speed.clamp_max(self.reach), x[..., 1:]
+        scale = length.sinh() / speed
+        along = (space * c).sum(-1, keepdim=True) / (1 + x[..., :1])
+        return _complete(torch.addcmul(c * scale, space, length.cosh() + along * scale)), 0.0
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        a, b = 1 + x[..., :1], 1 + y[..., :1]
+        half = 0.5 * linalg.norm(x[..., 1:] / a - y[..., 1:] / b) * (a * b).sqrt()
+        return self._kept(2 * half.asinh().squeeze(-1), keepdim)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        distance = self.dist(x, y, keepdim=True)
+        return self.proju(x, (y - x - 2 * (distance / 2).sinh() ** 2 * x) * (distance / distance.sinh()))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return geoopt.manifolds.lorentz.math.parallel_transport(x, y, v, k=x.new_ones(()))
+
+    def free_scales(self) -> list[float]:
+        return [3 / math.sqrt(self.dim)] * self.dim
+
+    def free(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
+        sinh = linalg.norm(x[..., 1:])
+        ratio = sinh.asinh() / sinh
+        return x[..., 1:] * ratio, (1 - self.dim) * ratio.log().squeeze(-1)
+
+    def assemble(self, free: Tensor, z: Tensor) -> Tensor:
+        radius = linalg.norm(free)
+        return _complete(free * (radius.sinh() / radius))
+
+    def features(self, x: Tensor) -> Tensor:
+        return self.free(x)[0]
+
+    def cover(self) -> Cover:
+        return FreeCover(self)

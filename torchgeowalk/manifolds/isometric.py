@@ -1,0 +1,199 @@
+"""Our manifolds in other coordinates, as geoopt's models lay them out."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.randomness import Randomness
+
+
+class Coordinates:
+    """A map ``up`` from the user's points to ours, its inverse ``down``, and their derivatives. Here: a rescaling."""
+
+    def __init__(self, unit: float = 1.0) -> None:
+        self.unit = unit
+
+    def up(self, x: Tensor) -> Tensor:
+        return x / self.unit
+
+    def down(self, y: Tensor) -> Tensor:
+        return y * self.unit
+
+    def push_up(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.up(u)
+
+    def push_down(self, y: Tensor, w: Tensor) -> Tensor:
+        return self.down(w)
+
+    def pull(self, y: Tensor, gradient: Tensor) -> Tensor:
+        """The adjoint of ``push_down``."""
+        return gradient * self.unit
+
+
+class Subspace(Coordinates):
+    """Vectors in the span of an orthonormal ``basis``."""
+
+    def __init__(self, basis: Tensor) -> None:
+        self.basis = basis
+
+    def up(self, x: Tensor) -> Tensor:
+        return x @ self.basis.to(x)
+
+    def down(self, y: Tensor) -> Tensor:
+        return y @ self.basis.to(y).mT
+
+    def pull(self, y: Tensor, gradient: Tensor) -> Tensor:
+        return self.up(gradient)
+
+
+class Stereographic(Coordinates):
+    """The projection of a sphere (``k > 0``) or a hyperboloid (``k < 0``) of curvature ``k``."""
+
+    def __init__(self, k: float) -> None:
+        self.unit, self.sign = abs(k) ** -0.5, math.copysign(1, k)
+
+    def _factor(self, p: Tensor) -> Tensor:
+        denominator = 1 + self.sign * (p * p).sum(-1, keepdim=True)
+        return 2 / torch.where(denominator > 0, denominator, math.nan)
+
+    def up(self, x: Tensor) -> Tensor:
+        p = x / self.unit
+        factor = self._factor(p)
+        return torch.cat([factor - 1, factor * p], -1)
+
+    def _denominator(self, y: Tensor) -> Tensor:
+        time = y[..., :1]  # near the sphere's far pole, 1 + time cancels
+        return torch.where(time < 0, (y[..., 1:] ** 2).sum(-1, keepdim=True) / (1 + time.abs()), 1 + time)
+
+    def down(self, y: Tensor) -> Tensor:
+        return self.unit * y[..., 1:] / self._denominator(y)
+
+    def push_up(self, x: Tensor, u: Tensor) -> Tensor:
+        p, u = x / self.unit, u / self.unit
+        factor = self._factor(p)
+        slope = -self.sign * factor**2 * (p * u).sum(-1, keepdim=True)
+        return torch.cat([slope, slope * p + factor * u], -1)
+
+    def push_down(self, y: Tensor, w: Tensor) -> Tensor:
+        return (self.unit * w[..., 1:] - self.down(y) * w[..., :1]) / self._denominator(y)
+
+    def pull(self, y: Tensor, gradient: Tensor) -> Tensor:
+        time = -(self.down(y) * gradient).sum(-1, keepdim=True)
+        return torch.cat([time, self.unit * gradient], -1) / self._denominator(y)
+
+
+class Isometric(Manifold):
+    """``base``, in the given coordinates and with every distance multiplied by ``scale``."""
+
+    def __init__(self, label: str, base: Manifold, shape: tuple[int, ...], coordinates: Coordinates, scale: float):
+        super().__init__()
+        self.label, self.base, self.coordinates, self.scale = label, base, coordinates, scale
+        self.shape, self.dim, self.log_scale = shape, base.dim, base.dim * math.log(scale)
+        for fact in ("is_complex", "exact", "cannot_sample", "quotient", "has_distance"):
+            setattr(self, fact, getattr(base, fact))
+        self.longest_step, self.reach = base.longest_step * scale, base.reach * scale
+        self.log_volume = None if base.log_volume is None else base.log_volume + self.log_scale
+        self.curvature = base.curvature and (base.curvature[0] / scale**2, base.curvature[1] / scale**2)
+        self.injectivity_radius = base.injectivity_radius and base.injectivity_radius * scale
+
+    def __repr__(self) -> str:
+        return f"from_geoopt({self.label}, {self.shape})"
+
+    @property
+    def noise_size(self) -> int:
+        return self.base.noise_size
+
+    @property
+    def free_size(self) -> int:
+        return self.base.free_size
+
+    @property
+    def has_reference(self) -> bool:
+        return self.base.has_reference
+
+    def _up(self, x: Tensor, *vectors: Tensor) -> list[Tensor]:
+        return [self.coordinates.up(x), *[self.coordinates.push_up(x, vector) for vector in vectors]]
+
+    def projx(self, x: Tensor) -> Tensor:
+        return self.coordinates.down(self.base.projx(*self._up(x)))
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        y, w = self._up(x, u)
+        return self.coordinates.push_down(y, self.base.proju(y, w))
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        return self.scale**2 * self.base.inner(*self._up(x, u, u if v is None else v), keepdim=keepdim)
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.gaussian(x, self.components(x, u))
+
+    def gaussian(self, x: Tensor, z: Tensor) -> Tensor:
+        y = self.coordinates.up(x)
+        return self.coordinates.push_down(y, self.base.gaussian(y, z / self.scale))
+
+    def components(self, x: Tensor, gradient: Tensor) -> Tensor:
+        y = self.coordinates.up(x)
+        return self.base.components(y, self.coordinates.pull(y, gradient)) / self.scale
+
+    def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+        y, w = self.base.geodesic(*self._up(x, v), bound=bound / self.scale)
+        return self.coordinates.down(y), self.coordinates.push_down(y, w)
+
+    def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
+        y, log_jacobian = self.base.walk(self.coordinates.up(x), c / self.scale)
+        return self.coordinates.down(y), log_jacobian
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self.scale * self.base.dist(*self._up(x), *self._up(y), keepdim=keepdim)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        start = self.coordinates.up(x)
+        return self.coordinates.push_down(start, self.base.logmap(start, *self._up(y)))
+
+    def _fit(self, z: Tensor) -> Tensor:
+        """As many normals as the base needs. A sphere needs one more than its projection has."""
+        return z[..., : self.base.size]
+
+    def uniform(self, z: Tensor) -> Tensor:
+        return self.coordinates.down(self.base.uniform(self._fit(z)))
+
+    def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self.coordinates.down(self.base.base_point(dtype, device))
+
+    def features(self, x: Tensor) -> Tensor:
+        return self.base.features(*self._up(x))
+
+    def regauge(self, x: Tensor, z: Tensor) -> Tensor:
+        return self.coordinates.down(self.base.regauge(self.coordinates.up(x), z))
+
+    def free_scales(self) -> list[float]:
+        return self.base.free_scales()
+
+    def free(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
+        free, log_density = self.base.free(*self._up(x))
+        return free, log_density + self.log_scale
+
+    def assemble(self, free: Tensor, z: Tensor) -> Tensor:
+        return self.coordinates.down(self.base.assemble(free, self._fit(z)))
+
+    def cover(self) -> Cover | None:
+        cover = self.base.cover()
+        return cover and _IsometricCover(self, cover)
+
+
+class _IsometricCover(Cover):
+    def __init__(self, manifold: Isometric, base: Cover) -> None:
+        super().__init__(manifold, base.size, base.dim)
+        self.base, self.preferred = base, base.preferred
+        for method in ("move", "offset", "log_jacobian", "components", "center"):
+            setattr(self, method, getattr(base, method))
+
+    def lift(self, x: Tensor, random: Randomness) -> Tensor:
+        return self.base.lift(self.manifold.coordinates.up(x), random)
+
+    def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
+        y, energy = self.base.lower(q)
+        return self.manifold.coordinates.down(y), energy - self.manifold.log_scale

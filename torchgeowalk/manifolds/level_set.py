@@ -1,0 +1,114 @@
+import math
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk.functions import Function, call, value_and_gradient
+from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.chart import integrate
+from torchgeowalk.randomness import Randomness
+
+_NEWTON_STEPS = 6
+
+
+class LevelSet(Manifold):
+    """``{x in Rⁿ : constraint(x) = 0}`` with the induced metric.
+
+    ``constraint`` maps ``(m, n)`` to ``(m,)``, or to ``(m, k)`` for ``k`` equations, in torch code. Its Jacobian must
+    have full rank on the surface. Densities are relative to surface area, not to ``δ(constraint)``.
+
+    A step is one of RATTLE, kept only if the same projection leads back to its start. That check makes the
+    stationary law exact at any step size (Zappa, Holmes-Cerfon and Goodman 2018).
+
+    >>> LevelSet(lambda x: (x * x * torch.tensor([1.0, 4.0, 9.0])).sum(-1) - 1, 3).dim
+    2
+    """
+
+    exact = False
+
+    def __init__(self, constraint: Function, n: int) -> None:
+        super().__init__()
+        checks.function("constraint", constraint)
+        self.function, self.shape = constraint, (checks.count("n", n, 2),)
+        probe = Randomness(0, torch.float32, torch.device("cpu")).normal(self.shape[0] + 1, *self.shape)
+        self.equations = self._count_equations(probe)
+        self.dim = self.shape[0] - self.equations
+        if self.dim < 1:
+            raise ValueError(f"constraint gives {self.equations} equations in {n} unknowns; it must give fewer.")
+
+    def _count_equations(self, probe: Tensor) -> int:
+        # The constraint may close over tensors of either precision, on any device.
+        devices = [torch.device("cpu"), torch.accelerator.current_accelerator(check_available=True)]
+        errors = []
+        for device in filter(None, devices):
+            for dtype in (torch.float32, torch.float64):
+                try:
+                    return self.constraint(probe.to(device, dtype)).shape[-1]
+                except RuntimeError as error:
+                    errors.append(error)
+        raise errors[0]
+
+    def constraint(self, x: Tensor) -> Tensor:
+        return call("constraint", self.function, x, 1, wide=True).reshape(*x.shape[:-1], -1).to(x.dtype)
+
+    def _linearize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The constraint ``(..., k)`` and its Jacobian ``(..., k, n)``."""
+        copies = x.unsqueeze(-2).expand(*x.shape[:-1], self.equations, -1)
+        return value_and_gradient(lambda y: (self.constraint(y).diagonal(dim1=-2, dim2=-1), ()), copies)[:2]
+
+    @staticmethod
+    def _correction(normals: Tensor, jacobian: Tensor, residual: Tensor) -> Tensor:
+        """The combination of ``normals`` that ``jacobian`` maps to ``residual``."""
+        gram = (jacobian.unsqueeze(-2) * normals.unsqueeze(-3)).sum(-1)
+        return (linalg.solve(gram, residual.unsqueeze(-1)) * normals).sum(-2)
+
+    def _tangent(self, normals: Tensor, u: Tensor) -> Tensor:
+        return u - self._correction(normals, normals, (normals * u.unsqueeze(-2)).sum(-1))
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._tangent(self._linearize(x)[1], u)
+
+    def projx(self, x: Tensor) -> Tensor:
+        """A nearby point of the surface by Gauss-Newton, and NaN where that finds none."""
+        for _ in range(60):
+            residual, jacobian = self._linearize(x)
+            change = self._correction(jacobian, jacobian, residual)
+            x = x - change.nan_to_num(0, 0, 0)
+            settled = linalg.norm(change) <= self._tolerance(x)
+            if not x.is_meta and settled.all():
+                break
+        return torch.where(settled, x, math.nan)
+
+    def _tolerance(self, x: Tensor) -> Tensor:
+        return torch.finfo(x.dtype).eps ** 0.75 * linalg.norm(x)
+
+    def _project_along(self, normals: Tensor, y: Tensor, home: Tensor) -> tuple[Tensor, Tensor]:
+        """Newton's method with a fixed count: the point, and the length of the last change."""
+        for _ in range(_NEWTON_STEPS):
+            residual, jacobian = self._linearize(y)
+            change = self._correction(normals, jacobian, residual)
+            length = linalg.norm(change)
+            y = torch.where(length.isfinite(), y - change, home)
+        return y, length
+
+    def flow(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor | float]:
+        y, forward = self._project_along(self._linearize(x)[1], x + v, x)
+        normals = self._linearize(y)[1]
+        w = self._tangent(normals, y - x)
+        back, backward = self._project_along(normals, y - w, y)
+        tolerance = self._tolerance(x) + self._tolerance(y)
+        ok = (torch.maximum(forward, backward) <= tolerance) & (linalg.norm(back - x) <= 10 * tolerance)
+        return torch.where(ok, y, x), torch.where(ok, w, v), ok.squeeze(-1).to(x.dtype).log()
+
+    def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+        return integrate(self, x, v, bound)
+
+    def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        random = Randomness(0, dtype, device)
+        points = self.projx(random.normal(64, self.size) * 10 ** (4 * random.uniform(64, 1) - 2))
+        found = points.isfinite().all(-1)
+        if not found.is_meta and not found.any():
+            raise ValueError("No point with constraint(x) = 0 was found. Check the constraint, or give one as init.")
+        return points.index_select(0, found.to(dtype).argmax().unsqueeze(0))[0]

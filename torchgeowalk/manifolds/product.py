@@ -1,0 +1,191 @@
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.power import combine_facts
+from torchgeowalk.randomness import Randomness
+
+
+class Product(Manifold):
+    """One point of each factor, in one flat real tensor laid out as in ``geoopt.ProductManifold``.
+
+    A complex factor is stored as pairs of real and imaginary parts; ``unpack`` gives it back as complex.
+
+    >>> from torchgeowalk import Euclidean, SpecialOrthogonal
+    >>> pose = Product(SpecialOrthogonal(3), Euclidean(3))
+    >>> rotation, shift = pose.unpack(pose.pack(torch.eye(3), torch.zeros(3)))
+    >>> rotation.shape, shift.shape
+    (torch.Size([3, 3]), torch.Size([3]))
+    """
+
+    def __init__(self, *manifolds: Manifold) -> None:
+        super().__init__()
+        if not manifolds:
+            raise ValueError("Product needs at least one manifold.")
+        combine_facts(self, list(manifolds))
+        self.manifolds = torch.nn.ModuleList(manifolds)
+        self.parts = manifolds  # a tuple is much faster to loop over
+        self.sizes = [part.size for part in manifolds]
+        self.noise_sizes = [part.noise_size for part in manifolds]
+        self.shape = (sum(self.sizes),)
+
+    def __repr__(self) -> str:
+        return f"Product({', '.join(map(repr, self.parts))})"
+
+    @property
+    def noise_size(self) -> int:
+        return sum(self.noise_sizes)
+
+    @property
+    def free_size(self) -> int:
+        return sum(part.free_size for part in self.parts)
+
+    @property
+    def has_reference(self) -> bool:
+        return all(part.has_reference for part in self.parts)
+
+    def unpack(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The factors of points ``(..., size)``, each with its own shape."""
+        return tuple(part.unflatten(flat) for part, flat in zip(self.parts, x.split(self.sizes, -1), strict=True))
+
+    def pack(self, *points: Any) -> Tensor:
+        """One point, or a batch of them, from each factor's. Batch axes broadcast."""
+        if len(points) != len(self.parts):
+            raise ValueError(f"pack needs one tensor for each of the {len(self.parts)} factors, got {len(points)}.")
+        like = next((point for point in points if checks.stated(point) is not None), torch.zeros(()))
+        flats = []
+        for index, (part, point) in enumerate(zip(self.parts, points, strict=True)):
+            point = point if isinstance(point, Tensor) else checks.tensor(f"factor {index}", point)
+            part._assert_check_shape(point.shape, f"factor {index}")
+            flats.append(part.flatten(part.cast(point, like.dtype.to_real(), like.device)))
+        leading = torch.broadcast_shapes(*(flat.shape[:-1] for flat in flats))
+        return torch.cat([flat.expand(*leading, -1) for flat in flats], -1)
+
+    unpack_tensor, pack_point = unpack, pack
+
+    def _join(self, points: Sequence[Tensor]) -> Tensor:
+        return torch.cat([part.flatten(point) for part, point in zip(self.parts, points, strict=True)], -1)
+
+    def _each(self, method: str, *points: Tensor, extra: Sequence[Any] | None = None) -> list[Any]:
+        """Call a method of every factor on its share of the points, and its item of ``extra``."""
+        columns = [self.unpack(point) for point in points] + ([] if extra is None else [extra])
+        return [getattr(part, method)(*row) for part, *row in zip(self.parts, *columns, strict=True)]
+
+    def accept(self, name: str, x: Tensor) -> Tensor:
+        self._assert_check_shape(x.shape, name)
+        return self._join([part.accept(name, point) for part, point in zip(self.parts, self.unpack(x), strict=True)])
+
+    def projx(self, x: Tensor) -> Tensor:
+        return self._join(self._each("projx", x))
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._join(self._each("proju", x, u))
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._join(self._each("egrad2rgrad", x, u))
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._join(self._each("expmap", x, u))
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._join(self._each("retr", x, u))
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._join(self._each("logmap", x, y))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self._join(self._each("transp", x, y, v))
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        return self._kept(sum(self._each("inner", x, u, u if v is None else v)), keepdim)
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self._kept(linalg.norm(torch.stack(self._each("dist", x, y), -1)).squeeze(-1), keepdim)
+
+    def gaussian(self, x: Tensor, z: Tensor) -> Tensor:
+        return self._join(self._each("gaussian", x, extra=z.split(self.noise_sizes, -1)))
+
+    def components(self, x: Tensor, gradient: Tensor) -> Tensor:
+        return torch.cat(self._each("components", x, gradient), -1)
+
+    def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+        points, velocities = zip(*self._each("geodesic", x, v, extra=[bound] * len(self.parts)), strict=True)
+        return self._join(points), self._join(velocities)
+
+    def flow(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor | float]:
+        points, velocities, log_jacobians = zip(*self._each("flow", x, v), strict=True)
+        return self._join(points), self._join(velocities), sum(log_jacobians)
+
+    def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
+        points, log_jacobians = zip(*self._each("walk", x, extra=c.split(self.noise_sizes, -1)), strict=True)
+        return self._join(points), sum(log_jacobians)
+
+    def uniform(self, z: Tensor) -> Tensor:
+        return self._join(self._each("uniform", extra=z.split(self.sizes, -1)))
+
+    def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self._join([part.base_point(dtype, device) for part in self.parts])
+
+    def features(self, x: Tensor) -> Tensor:
+        return torch.cat(self._each("features", x), -1)
+
+    def regauge(self, x: Tensor, z: Tensor) -> Tensor:
+        return self._join(self._each("regauge", x, extra=z.split(self.sizes, -1)))
+
+    def free_scales(self) -> list[float]:
+        return [scale for part in self.parts for scale in part.free_scales()]
+
+    def free(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
+        coordinates, log_densities = zip(*self._each("free", x), strict=True)
+        return torch.cat(coordinates, -1), sum(log_densities)
+
+    def assemble(self, free: Tensor, z: Tensor) -> Tensor:
+        shares = zip(
+            self.parts, free.split([p.free_size for p in self.parts], -1), z.split(self.sizes, -1), strict=True
+        )
+        return self._join([part.assemble(coordinates, noise) for part, coordinates, noise in shares])
+
+    def cover(self) -> Cover | None:
+        covers = [cover for part in self.parts if (cover := part.cover())]
+        return _ProductCover(self, covers) if len(covers) == len(self.parts) else None
+
+
+class _ProductCover(Cover):
+    def __init__(self, product: Product, covers: list[Cover]) -> None:
+        self.sizes, self.dims = [cover.size for cover in covers], [cover.dim for cover in covers]
+        super().__init__(product, sum(self.sizes), sum(self.dims))
+        self.product, self.covers = product, covers  # preferred even where a factor's is not: units differ by factor
+
+    def _shares(self, *tensors: tuple[Tensor, list[int]]) -> Iterator[Any]:
+        return zip(self.covers, *[tensor.split(sizes, -1) for tensor, sizes in tensors], strict=True)
+
+    def lift(self, x: Tensor, random: Randomness) -> Tensor:
+        points = self.product.unpack(x)
+        return torch.cat([cover.lift(point, random) for cover, point in zip(self.covers, points, strict=True)], -1)
+
+    def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
+        points, energies = zip(*[cover.lower(part) for cover, part in self._shares((q, self.sizes))], strict=True)
+        return self.product._join(points), sum(energies)
+
+    def move(self, q: Tensor, c: Tensor) -> Tensor:
+        return torch.cat([cover.move(a, b) for cover, a, b in self._shares((q, self.sizes), (c, self.dims))], -1)
+
+    def offset(self, start: Tensor, q: Tensor) -> Tensor:
+        shares = self._shares((start, self.sizes), (q, self.sizes))
+        return torch.cat([cover.offset(a, b) for cover, a, b in shares], -1)
+
+    def log_jacobian(self, c: Tensor) -> Tensor | float:
+        return sum(cover.log_jacobian(part) for cover, part in self._shares((c, self.dims)))
+
+    def components(self, q: Tensor, gradient: Tensor) -> Tensor:
+        shares = self._shares((q, self.sizes), (gradient, self.sizes))
+        return torch.cat([cover.components(a, b) for cover, a, b in shares], -1)
+
+    def center(self, q: Tensor) -> Tensor:
+        return torch.cat([cover.center(part) for cover, part in self._shares((q, self.sizes))], -1)

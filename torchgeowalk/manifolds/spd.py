@@ -1,0 +1,111 @@
+import math
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk._geoopt import geoopt
+from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.covers import Cover, FreeCover
+
+
+def _whiten(factor: Tensor, v: Tensor) -> Tensor:
+    half = torch.linalg.solve_triangular(factor, v, upper=False)
+    return torch.linalg.solve_triangular(factor, half.mT, upper=False)
+
+
+def _symmetric(a: Tensor) -> Tensor:
+    return 0.5 * (a + a.mT)
+
+
+class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
+    """Symmetric positive definite ``(n, n)`` with the affine-invariant metric tr(X⁻¹AX⁻¹B).
+
+    Its volume is proportional to det(X)^(-(n + 1) / 2) dX, so a density against dX, such as the Wishart's, needs
+    ``(n + 1) / 2 * logdet(x)`` added to its logarithm.
+    """
+
+    name = "SPD"
+    has_distance = has_reference = True
+    log_volume = injectivity_radius = math.inf
+    expmap, retr, random, _check_shape = Manifold.expmap, Manifold.retr, Manifold.random, Manifold._check_shape
+
+    def __init__(self, n: int) -> None:
+        super().__init__()
+        self.n = n = checks.count("n", n)
+        self.shape, self.dim = (n, n), n * (n + 1) // 2
+        self.curvature = (-0.5 if n > 1 else 0.0, 0.0)
+        self.longest_step = 2 / math.sqrt(n)
+        self.reach = 4 * math.sqrt(n)
+
+    def __repr__(self) -> str:
+        return f"SPD({self.n})"
+
+    @property
+    def noise_size(self) -> int:
+        return self.dim
+
+    @property
+    def free_size(self) -> int:
+        return self.dim
+
+    def _hat(self, c: Tensor) -> Tensor:
+        lower = linalg.triangle(c, self.n, diagonal=True)
+        return (lower + lower.mT) * self._weights(lower)
+
+    def _weights(self, like: Tensor) -> Tensor:
+        return math.sqrt(0.5) + (0.5 - math.sqrt(0.5)) * linalg.eye(like)
+
+    def gaussian(self, x: Tensor, z: Tensor) -> Tensor:
+        factor = linalg.cholesky(x)
+        return _symmetric(factor @ self._hat(z) @ factor.mT)
+
+    def components(self, x: Tensor, gradient: Tensor) -> Tensor:
+        factor = linalg.cholesky(x)
+        pulled = factor.mT @ gradient @ factor
+        return linalg.entries((pulled + pulled.mT) * self._weights(x), diagonal=True)
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, keepdim: bool = False) -> Tensor:
+        factor = linalg.cholesky(x)
+        a = _whiten(factor, u)
+        return (a * (a if v is None else _whiten(factor, v))).sum((-1, -2), keepdim=keepdim)
+
+    def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+        factor = linalg.cholesky(x)
+        a = _symmetric(_whiten(factor, v))
+        root = factor + factor @ linalg.expm1(0.5 * a, bound / 2)
+        return _symmetric(root @ root.mT), _symmetric(root @ a @ root.mT)
+
+    def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
+        factor = linalg.cholesky(x)
+        a = self._hat(c * (0.5 * (self.reach / linalg.norm(c)).clamp_max(1)))
+        root = factor + factor @ linalg.expm1(a, self.reach / 2)
+        return _symmetric(root @ root.mT), 0.0
+
+    def dist(self, x: Tensor, y: Tensor, keepdim: bool = False) -> Tensor:
+        # Singular values of a ratio of factors: eigenvalues of a ratio of matrices would square its condition number.
+        ratio = torch.linalg.solve_triangular(linalg.cholesky(x), linalg.cholesky(y), upper=False)
+        distance = 2 * linalg.norm(torch.linalg.svdvals(ratio.nan_to_num(0, 0, 0)).log()).squeeze(-1)
+        return self._kept(distance, keepdim)
+
+    def free_scales(self) -> list[float]:
+        return [1.0] * self.n + [1 / math.sqrt(self.n)] * (self.dim - self.n)
+
+    def free(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The logarithms of the Cholesky factor's diagonal, then its other entries, each row over its diagonal."""
+        factor = linalg.cholesky(x)
+        diagonal = factor.diagonal(dim1=-2, dim2=-1)
+        free = torch.cat([diagonal.log(), linalg.entries(factor / diagonal.unsqueeze(-1), diagonal=False)], -1)
+        return free, (self.n + self.n * (self.n - 1) / 4) * math.log(2)
+
+    def assemble(self, free: Tensor, z: Tensor) -> Tensor:
+        lower = linalg.triangle(free[..., self.n :], self.n, diagonal=False)
+        factor = (lower + linalg.eye(lower)) * free[..., : self.n].exp().unsqueeze(-1)
+        return _symmetric(factor @ factor.mT)
+
+    def features(self, x: Tensor) -> Tensor:
+        return self.free(x)[0]
+
+    def cover(self) -> Cover:
+        return FreeCover(self)

@@ -1,0 +1,66 @@
+import math
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk._geoopt import geoopt
+from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.covers import Cover, FrameCover
+
+
+def great_circle(x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    speed = linalg.norm(v)
+    cos, sin = speed.cos(), speed.sin()
+    y = x * cos + v * (sin / speed)
+    return y / linalg.norm(y), v * cos - x * (sin * speed)
+
+
+def angle(x: Tensor, y: Tensor) -> Tensor:
+    """Between unit vectors. Unlike ``acos``, this keeps its precision near 0 and π."""
+    return 2 * torch.atan2(linalg.norm(x - y), linalg.norm(x + y)).squeeze(-1)
+
+
+class Sphere(geoopt.Sphere, Manifold):
+    """Unit vectors ``(n,)``, so that ``Sphere(3)`` is S².
+
+    >>> Sphere(3).dist(torch.tensor([1.0, 0, 0]), torch.tensor([0, 1.0, 0]))
+    tensor(1.5708)
+    """
+
+    antipodal = has_distance = True
+    injectivity_radius = math.pi
+    expmap, random, _check_shape = Manifold.expmap, Manifold.random, Manifold._check_shape
+
+    def __init__(self, n: int) -> None:
+        super().__init__()
+        n = checks.count("n, the length of a point,", n, 2)
+        self.shape, self.dim = (n,), n - 1
+        self.log_volume = linalg.log_sphere_area(n)
+        self.curvature = (1.0, 1.0) if n > 2 else (0.0, 0.0)
+        self.longest_step = math.pi / 2 / math.sqrt(max(n - 1.7, 0.5))
+
+    def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+        return great_circle(x, v)
+
+    def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
+        # The great circle again, with the projection folded in and no velocity: half the passes over memory.
+        along = (x * c).sum(-1, keepdim=True)
+        v = torch.addcmul(c, x, along, value=-1)
+        speed = linalg.norm(v)
+        y = torch.addcmul(x * speed.cos(), v, speed.sin() / speed)
+        return y / linalg.norm(y), 0.0
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self._kept(angle(x, y), keepdim)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        direction = self.proju(x, y - x)
+        return direction * (angle(x, y).unsqueeze(-1) / linalg.norm(direction))
+
+    def uniform(self, z: Tensor) -> Tensor:
+        return z / linalg.norm(z)
+
+    def cover(self) -> Cover:
+        return FrameCover(self, self.shape[0], 1)

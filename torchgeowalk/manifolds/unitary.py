@@ -1,0 +1,99 @@
+import math
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.group import GroupCover, MatrixGroup
+from torchgeowalk.manifolds.orthogonal import scale_last_column
+from torchgeowalk.randomness import Randomness
+
+
+class Unitary(MatrixGroup):
+    """Complex ``(n, n)`` with ``xᴴx = I`` and the metric Re tr(AᴴB)/2."""
+
+    is_complex = antipodal = True
+
+    def __init__(self, n: int) -> None:
+        n = checks.count("n", n)
+        super().__init__(n, n * n)
+        self.curvature = (0.0, 1.0 if n > 1 else 0.0)
+        self.injectivity_radius = math.pi / math.sqrt(2)
+        self.log_volume = sum(linalg.log_sphere_area(2 * k) for k in range(1, n + 1)) - n / 2 * math.log(2)
+
+    @property
+    def noise_size(self) -> int:
+        return self.n * self.n
+
+    def hat(self, c: Tensor) -> Tensor:
+        z = c.unflatten(-1, self.shape) * math.sqrt(0.5)
+        return self.algebra(torch.complex(z - z.mT, z + z.mT))
+
+    def vee(self, a: Tensor) -> Tensor:
+        a = self.algebra(a)
+        return math.sqrt(2) * (a.real + a.imag).flatten(-2)
+
+
+class SpecialUnitary(Unitary):
+    """The unitary matrices of determinant 1, with the metric Re tr(AᴴB)/2: SU(2) is the unit 3-sphere."""
+
+    def __init__(self, n: int) -> None:
+        super().__init__(checks.count("n", n, 2))
+        self.dim -= 1
+        self.antipodal = self.n % 2 == 0
+        self.curvature = (1.0 if self.n == 2 else 0.0, 1.0)
+        self.injectivity_radius = math.pi
+        self.log_volume = (self.log_volume or 0.0) + math.log(math.sqrt(2 * self.n) / (2 * math.pi))
+
+    def algebra(self, a: Tensor) -> Tensor:
+        a = super().algebra(a)
+        return a - a.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None] * linalg.eye(a)
+
+    def _unit_determinant(self, x: Tensor) -> Tensor:
+        return x * torch.exp(-1j / self.n * torch.linalg.det(x).angle())[..., None, None]
+
+    def translate(self, x: Tensor, a: Tensor, bound: float) -> Tensor:
+        return self._unit_determinant(super().translate(x, a, bound))
+
+    def projx(self, x: Tensor) -> Tensor:
+        return self._unit_determinant(super().projx(x))
+
+    def uniform(self, z: Tensor) -> Tensor:
+        return _drop_phase(super().uniform(z))
+
+    def eigenangles(self, values: Tensor) -> Tensor:
+        # A traceless logarithm must take whole turns off the largest angles, or add them to the smallest.
+        angles = values.angle()
+        turns = (angles.sum(-1, keepdim=True) / (2 * math.pi)).round()
+        rank = (-turns * angles).argsort(-1).argsort(-1)
+        return angles - 2 * math.pi * turns.sign() * (rank < turns.abs())
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        angles = self.eigenangles(1 + torch.linalg.eigvals(x.mH @ (y - x)))
+        return self._kept(math.sqrt(self.weight) * linalg.norm(angles).squeeze(-1), keepdim)
+
+    def cover(self) -> Cover:
+        return _PhaseCover(self)
+
+
+def _drop_phase(x: Tensor) -> Tensor:
+    return scale_last_column(x, torch.linalg.det(x).sgn().conj())
+
+
+class _PhaseCover(GroupCover):
+    """U(n), because the Cayley map does not keep the determinant."""
+
+    preferred = False
+
+    def __init__(self, special: SpecialUnitary) -> None:
+        super().__init__(Unitary(special.n))
+        self.manifold = special
+        self.constant = (self.group.log_volume or 0.0) - (special.log_volume or 0.0)
+
+    def lift(self, x: Tensor, random: Randomness) -> Tensor:
+        return self.group.flatten(scale_last_column(x, torch.exp(2j * math.pi * random.uniform(*x.shape[:-2]))))
+
+    def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
+        return _drop_phase(self.group.unflatten(q)), self.constant

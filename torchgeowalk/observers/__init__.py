@@ -1,0 +1,1 @@
+"""Progress bars and TensorBoard. They watch the stages of a run; the engine imports none of them."""
