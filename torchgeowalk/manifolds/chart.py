@@ -13,7 +13,7 @@ from torchgeowalk.manifolds.torus import wrap
 
 
 class Chart(Manifold):
-    """Coordinates ``(dim,)`` with a metric of your own: ``metric`` maps ``(n, dim)`` to ``(n, dim, dim)`` in torch code.
+    """Coordinates ``(dim,)`` with a metric of your own: ``metric`` maps ``(n, dim)`` to ``(n, dim, dim)`` in torch.
 
     ``periods`` gives the period of each coordinate, or ``None`` for one that does not wrap; a single number serves
     for all. A periodic coordinate lies in [-period / 2, period / 2). Where the metric is not finite and positive

@@ -88,7 +88,7 @@ class FrameCover(Cover):
     def lift(self, x: Tensor, random: Randomness) -> Tensor:
         leading = x.shape[: x.ndim - self.manifold.ndim]
         if self.manifold.quotient:
-            x = self.manifold.regauge(x, random.normal(*leading, self.size))
+            x = self.manifold.regauge(x, random.normal(*leading, self.manifold.uniform_size))
         lengths = torch.cat([linalg.norm(random.normal(*leading, k + self.power)) for k in self.freedom], -1)
         r = random.normal(*leading, self.p, self.p).triu(1) + torch.diag_embed(lengths)
         vectors = (x.reshape(*leading, self.n, self.p) @ r.to(x.dtype)).mT

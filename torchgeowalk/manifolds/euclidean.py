@@ -15,7 +15,7 @@ class Euclidean(geoopt.Euclidean, Manifold):
     antipodal = has_distance = has_reference = True
     log_volume = injectivity_radius = math.inf
     curvature = (0.0, 0.0)
-    random = Manifold.random
+    random, origin = Manifold.random, Manifold.origin
 
     def __init__(self, *shape: int) -> None:
         shape = geoopt.utils.size2shape(*shape)

@@ -17,7 +17,7 @@ def projector_entries(x: Tensor) -> Tensor:
 
 
 class Grassmann(Manifold):
-    """``p``-dimensional subspaces of Rⁿ, as orthonormal bases ``(n, p)``. Distance is the 2-norm of principal angles."""
+    """Subspaces of Rⁿ, as orthonormal bases ``(n, p)``. Distance is the 2-norm of the principal angles."""
 
     quotient = has_distance = True
     injectivity_radius = math.pi / 2

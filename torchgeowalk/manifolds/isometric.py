@@ -107,6 +107,10 @@ class Isometric(Manifold):
         return self.base.noise_size
 
     @property
+    def uniform_size(self) -> int:
+        return self.base.uniform_size
+
+    @property
     def free_size(self) -> int:
         return self.base.free_size
 
@@ -139,7 +143,8 @@ class Isometric(Manifold):
         return self.base.components(y, self.coordinates.pull(y, gradient)) / self.scale
 
     def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
-        y, w = self.base.geodesic(*self._up(x, v), bound=bound / self.scale)
+        start, velocity = self._up(x, v)
+        y, w = self.base.geodesic(start, velocity, bound / self.scale)
         return self.coordinates.down(y), self.coordinates.push_down(y, w)
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
@@ -153,12 +158,8 @@ class Isometric(Manifold):
         start = self.coordinates.up(x)
         return self.coordinates.push_down(start, self.base.logmap(start, *self._up(y)))
 
-    def _fit(self, z: Tensor) -> Tensor:
-        """As many normals as the base needs. A sphere needs one more than its projection has."""
-        return z[..., : self.base.size]
-
     def uniform(self, z: Tensor) -> Tensor:
-        return self.coordinates.down(self.base.uniform(self._fit(z)))
+        return self.coordinates.down(self.base.uniform(z))
 
     def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self.coordinates.down(self.base.base_point(dtype, device))
@@ -177,7 +178,7 @@ class Isometric(Manifold):
         return free, log_density + self.log_scale
 
     def assemble(self, free: Tensor, z: Tensor) -> Tensor:
-        return self.coordinates.down(self.base.assemble(free, self._fit(z)))
+        return self.coordinates.down(self.base.assemble(free, z))
 
     def cover(self) -> Cover | None:
         cover = self.base.cover()

@@ -59,6 +59,10 @@ class Power(Manifold):
         return self.k * self.base.noise_size
 
     @property
+    def uniform_size(self) -> int:
+        return self.k * self.base.uniform_size
+
+    @property
     def free_size(self) -> int:
         return self.k * self.base.free_size
 

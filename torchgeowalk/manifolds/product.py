@@ -33,6 +33,7 @@ class Product(Manifold):
         self.parts = manifolds  # a tuple is much faster to loop over
         self.sizes = [part.size for part in manifolds]
         self.noise_sizes = [part.noise_size for part in manifolds]
+        self.uniform_sizes = [part.uniform_size for part in manifolds]
         self.shape = (sum(self.sizes),)
 
     def __repr__(self) -> str:
@@ -41,6 +42,10 @@ class Product(Manifold):
     @property
     def noise_size(self) -> int:
         return sum(self.noise_sizes)
+
+    @property
+    def uniform_size(self) -> int:
+        return sum(self.uniform_sizes)
 
     @property
     def free_size(self) -> int:
@@ -103,7 +108,7 @@ class Product(Manifold):
         return self._join(self._each("transp", x, y, v))
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        return self._kept(sum(self._each("inner", x, u, u if v is None else v)), keepdim)
+        return self._kept(torch.stack(self._each("inner", x, u, u if v is None else v)).sum(0), keepdim)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self._kept(linalg.norm(torch.stack(self._each("dist", x, y), -1)).squeeze(-1), keepdim)
@@ -127,7 +132,7 @@ class Product(Manifold):
         return self._join(points), sum(log_jacobians)
 
     def uniform(self, z: Tensor) -> Tensor:
-        return self._join(self._each("uniform", extra=z.split(self.sizes, -1)))
+        return self._join(self._each("uniform", extra=z.split(self.uniform_sizes, -1)))
 
     def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self._join([part.base_point(dtype, device) for part in self.parts])
@@ -136,7 +141,7 @@ class Product(Manifold):
         return torch.cat(self._each("features", x), -1)
 
     def regauge(self, x: Tensor, z: Tensor) -> Tensor:
-        return self._join(self._each("regauge", x, extra=z.split(self.sizes, -1)))
+        return self._join(self._each("regauge", x, extra=z.split(self.uniform_sizes, -1)))
 
     def free_scales(self) -> list[float]:
         return [scale for part in self.parts for scale in part.free_scales()]
@@ -147,7 +152,7 @@ class Product(Manifold):
 
     def assemble(self, free: Tensor, z: Tensor) -> Tensor:
         shares = zip(
-            self.parts, free.split([p.free_size for p in self.parts], -1), z.split(self.sizes, -1), strict=True
+            self.parts, free.split([p.free_size for p in self.parts], -1), z.split(self.uniform_sizes, -1), strict=True
         )
         return self._join([part.assemble(coordinates, noise) for part, coordinates, noise in shares])
 

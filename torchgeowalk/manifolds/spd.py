@@ -29,7 +29,8 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
     name = "SPD"
     has_distance = has_reference = True
     log_volume = injectivity_radius = math.inf
-    expmap, retr, random, _check_shape = Manifold.expmap, Manifold.retr, Manifold.random, Manifold._check_shape
+    expmap, retr, _check_shape = Manifold.expmap, Manifold.retr, Manifold._check_shape
+    random, origin = Manifold.random, Manifold.origin
 
     def __init__(self, n: int) -> None:
         super().__init__()

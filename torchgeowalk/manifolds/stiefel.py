@@ -14,7 +14,7 @@ from torchgeowalk.manifolds.sphere import angle
 
 
 def frame_geodesic(x: Tensor, v: Tensor, bound: float, turns: bool) -> tuple[Tensor, Tensor]:
-    """The formula of Edelman, Arias and Smith (1998), in O(np) memory. ``turns`` says whether ``xᵀv`` can be nonzero."""
+    """After Edelman, Arias and Smith (1998), in O(np) memory. ``turns`` says whether ``xᵀv`` can be nonzero."""
     p = x.shape[-1]
     square = v.mT @ v
     turn = x.mT @ v if turns else torch.zeros_like(square)
@@ -35,7 +35,7 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
     name = "Stiefel"
     antipodal = True
     injectivity_radius = math.pi
-    expmap, random, _check_shape = Manifold.expmap, Manifold.random, Manifold._check_shape
+    expmap, random, origin, _check_shape = Manifold.expmap, Manifold.random, Manifold.origin, Manifold._check_shape
 
     def __new__(cls, n: Any = None, p: Any = None) -> Any:
         return Orthogonal(n) if n is not None and n == p else object.__new__(cls)
@@ -65,6 +65,9 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
 
     def uniform(self, z: Tensor) -> Tensor:
         return linalg.qr(self.unflatten(z))[0]
+
+    def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.eye(*self.shape, dtype=dtype, device=device)
 
     def cover(self) -> Cover:
         return FrameCover(self, *self.shape)
