@@ -1,7 +1,127 @@
+"""Our manifold for each of geoopt's, with the points laid out as geoopt has them."""
+
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.birkhoff import Birkhoff
+from torchgeowalk.manifolds.euclidean import Euclidean
+from torchgeowalk.manifolds.hyperbolic import Hyperbolic
+from torchgeowalk.manifolds.isometric import Coordinates, Isometric, Stereographic, Subspace
+from torchgeowalk.manifolds.power import Power
+from torchgeowalk.manifolds.product import Product
+from torchgeowalk.manifolds.spd import SPD
+from torchgeowalk.manifolds.sphere import Sphere
+from torchgeowalk.manifolds.stiefel import Stiefel
+from torchgeowalk.manifolds.wrapped import Wrapped
+
+Shape = tuple[int, ...]
 
 
-def from_geoopt(manifold: Any, shape: Any) -> Manifold:
-    raise NotImplementedError
+def from_geoopt(manifold: Any, shape: int | Sequence[int], point: Tensor | None = None) -> Manifold:
+    """The manifold of tensors of this ``shape`` on a ``geoopt.Manifold``. Leading axes become a ``Power``.
+
+    Curvatures and scales are read once, now. A subclass of your own is tested, and samples only if its ``expmap`` is
+    a geodesic of its metric. The tests start at ``point``, which is needed only if that subclass has complex points
+    or its ``projx`` cannot find one.
+
+    >>> from_geoopt(geoopt.Sphere(), (5, 3))
+    Power(Sphere(3), 5)
+    """
+    if not isinstance(manifold, geoopt.Manifold):
+        raise TypeError(f"manifold must be a geoopt.Manifold, such as geoopt.Sphere(), got {manifold!r}.")
+    sizes = tuple(checks.count("each entry of shape", n) for n in (shape if isinstance(shape, Sequence) else [shape]))
+    if point is not None:
+        point = checks.tensor("point", point).detach().as_subclass(Tensor).clone()
+        if point.shape != sizes:
+            raise ValueError(f"point must have shape {sizes}, got {tuple(point.shape)}.")
+    if type(manifold) is geoopt.Scaled:
+        return _scaled(from_geoopt(manifold.base, sizes, point), checks.positive("scale", manifold.scale))
+    ok, reason = (False, "it has too few axes") if len(sizes) < manifold.ndim else manifold._check_shape(sizes, "it")
+    if not ok:
+        raise ValueError(f"shape {sizes} does not suit {type(manifold).__name__}: {reason}")
+    if type(manifold) is geoopt.Euclidean:
+        return Euclidean(*sizes)
+    if len(sizes) > manifold.ndim:
+        return Power(from_geoopt(manifold, sizes[1:], None if point is None else point[0]), sizes[0])
+    if isinstance(manifold, Manifold):
+        return manifold
+    if type(manifold) in (geoopt.ProductManifold, geoopt.StereographicProductManifold):
+        points = [None if point is None else manifold.take_submanifold_value(point, i) for i in range(manifold.n_manifolds)]
+        return Product(*map(from_geoopt, manifold.manifolds, manifold.shapes, points))
+    # By exact type: a subclass may have changed anything.
+    adapter = _ADAPTERS.get(type(manifold))
+    return adapter(manifold, sizes) if adapter else Wrapped(manifold, sizes, point)
+
+
+def _scaled(manifold: Manifold, scale: float) -> Manifold:
+    """geoopt's ``Scaled`` multiplies ``dist`` but not ``inner``. The metric here is the one that gives its ``dist``."""
+    if type(manifold) is Product:
+        return Product(*[_scaled(part, scale) for part in manifold.parts])
+    if type(manifold) is Power:
+        return Power(_scaled(manifold.base, scale), manifold.k)
+    return Isometric(f"Scaled({manifold}, {scale:g})", manifold, manifold.shape, Coordinates(), scale)
+
+
+def _sphere(manifold: Any, shape: Shape) -> Manifold:
+    if manifold.projector is None:
+        return Sphere(*shape)
+    if manifold.projector.ndim > 2:
+        raise ValueError(
+            f"The sphere has a batch of subspaces, of shape {tuple(manifold.projector.shape[:-2])}. "
+            "Make one geoopt.Sphere for each, and join them in a geoopt.ProductManifold."
+        )
+    values, vectors = torch.linalg.eigh(manifold.projector.detach().double())
+    basis = vectors[:, values > 0.5]
+    return Isometric("Sphere in a subspace", Sphere(basis.shape[1]), shape, Subspace(basis), 1.0)
+
+
+def _stereographic(manifold: Any, shape: Shape) -> Manifold:
+    k = checks.number("the curvature k", manifold.k)
+    label = f"{type(manifold).__name__}(k={k:g})"
+    if k == 0:
+        return Isometric(label, Euclidean(*shape), shape, Coordinates(), 2.0)  # geoopt's conformal factor at k = 0
+    return Isometric(label, (Sphere if k > 0 else Hyperbolic)(shape[0] + 1), shape, Stereographic(k), abs(k) ** -0.5)
+
+
+def _lorentz(manifold: Any, shape: Shape) -> Manifold:
+    k = checks.positive("k", manifold.k)
+    unit, base = math.sqrt(k), Hyperbolic(*shape)
+    return base if k == 1 else Isometric(f"Lorentz(k={k:g})", base, shape, Coordinates(unit), unit)
+
+
+def _spd(manifold: Any, shape: Shape) -> Manifold:
+    if shape[0] != shape[1]:
+        raise ValueError(f"shape {shape} does not suit SymmetricPositiveDefinite: it must be square.")
+    result, metric = SPD(shape[0]), manifold.default_metric.value
+    if metric != "AIM":
+        result.has_distance = False
+        result.cannot_sample = (
+            f"geoopt's {metric} option changes dist but not inner or expmap, so it defines no one volume "
+            f"(gw.SPD({shape[0]}) has the affine-invariant one)"
+        )
+    return result
+
+
+_ADAPTERS = {
+    geoopt.Sphere: _sphere,
+    geoopt.SphereExact: _sphere,
+    geoopt.CanonicalStiefel: lambda _, shape: Stiefel(*shape),
+    geoopt.EuclideanStiefel: lambda _, shape: Stiefel(*shape),
+    geoopt.EuclideanStiefelExact: lambda _, shape: Stiefel(*shape),
+    geoopt.Stereographic: _stereographic,
+    geoopt.StereographicExact: _stereographic,
+    geoopt.PoincareBall: _stereographic,
+    geoopt.PoincareBallExact: _stereographic,
+    geoopt.SphereProjection: _stereographic,
+    geoopt.SphereProjectionExact: _stereographic,
+    geoopt.Lorentz: _lorentz,
+    geoopt.SymmetricPositiveDefinite: _spd,
+    geoopt.BirkhoffPolytope: lambda _, shape: Birkhoff(shape[0]),
+}

@@ -208,9 +208,13 @@ class Manifold(geoopt.Manifold):
         """
         if self.reach == math.inf:
             return *self.geodesic(x, v, math.inf), 0.0
-        time = self.per_point((self.reach / self.norm(x, v)).clamp_max(1))
+        time = self.time_in_reach(x, v)
         y, w = self.geodesic(x, time * v, self.reach)
         return y, w / time, 0.0
+
+    def time_in_reach(self, x: Tensor, v: Tensor) -> Tensor:
+        """How long ``flow`` follows each ``v``, with axes to broadcast against it."""
+        return (self.inner(x, v, keepdim=True) / self.reach**2).clamp_min(1).rsqrt()
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
         """The end of the geodesic with velocity ``gaussian(x, c)``, and the change of measure on the way."""

@@ -43,6 +43,10 @@ class Grassmann(Manifold):
         y, w = frame_geodesic(x, v, bound, turns=False)
         return y, self.proju(y, w)
 
+    def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
+        v = self.gaussian(x, c)
+        return frame_geodesic(x, self.time_in_reach(x, v) * v, self.reach, turns=False)[0], 0.0
+
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         sines, cosines = torch.linalg.svdvals(self.proju(x, y - x)), torch.linalg.svdvals(x.mT @ y)
         return self._kept(linalg.norm(torch.atan2(sines, cosines.flip(-1))).squeeze(-1), keepdim)

@@ -71,7 +71,7 @@ class MatrixGroup(Manifold):
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
         if self.reach < math.inf:
-            c = c * (self.reach / linalg.norm(c)).clamp_max(1)
+            c = linalg.shorten(c, self.reach)
         return self.translate(x, self.hat(c), self.reach), 0.0
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:

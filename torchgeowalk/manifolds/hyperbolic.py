@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks
-from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.covers import Cover, FreeCover
@@ -12,6 +11,11 @@ from torchgeowalk.manifolds.covers import Cover, FreeCover
 
 def _complete(space: Tensor) -> Tensor:
     return torch.cat([(1 + (space * space).sum(-1, keepdim=True)).sqrt(), space], -1)
+
+
+def _tangent(x: Tensor, u: Tensor) -> Tensor:
+    """The tangent vector with the space components of ``u``."""
+    return torch.cat([(x[..., 1:] * u[..., 1:]).sum(-1, keepdim=True) / x[..., :1], u[..., 1:]], -1)
 
 
 class Hyperbolic(Manifold):
@@ -46,7 +50,10 @@ class Hyperbolic(Manifold):
 
     def _coordinates(self, x: Tensor, v: Tensor) -> Tensor:
         """The inverse of ``gaussian``."""
-        return v[..., 1:] - x[..., 1:] * (v[..., :1] / (1 + x[..., :1]))
+        time, space = x[..., :1], x[..., 1:]
+        c = v[..., 1:] - space * (v[..., :1] / (1 + time))
+        # That cancels along the radius, where v's time component has the digits that were lost.
+        return c + space * ((v[..., :1] - (space * c).sum(-1, keepdim=True)) / (time * time))
 
     def components(self, x: Tensor, gradient: Tensor) -> Tensor:
         along = gradient[..., :1] + (x[..., 1:] * gradient[..., 1:]).sum(-1, keepdim=True) / (1 + x[..., :1])
@@ -63,14 +70,18 @@ class Hyperbolic(Manifold):
         return _complete(x[..., 1:])
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        x, u = torch.broadcast_tensors(x, u)
-        return torch.cat([(x[..., 1:] * u[..., 1:]).sum(-1, keepdim=True) / x[..., :1], u[..., 1:]], -1)
+        """The projection that is orthogonal in the Minkowski product."""
+        terms = x * u
+        normal = terms[..., 1:].sum(-1, keepdim=True) - terms[..., :1]
+        # Far out, rounding alone makes a tangent vector's normal part large. Taking that away would ruin the vector.
+        rounding = normal.abs() <= 8 * torch.finfo(terms.dtype).eps * terms.abs().sum(-1, keepdim=True)
+        return _tangent(x, u + x * (normal - torch.where(rounding, normal.detach(), 0)))
 
     def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
         speed = linalg.norm(self._coordinates(x, v))
         cosh, sinh = speed.cosh(), speed.sinh()
         y = _complete(x[..., 1:] * cosh + v[..., 1:] * (sinh / speed))
-        return y, self.proju(y, v * cosh + x * (sinh * speed))
+        return y, _tangent(y, v * cosh + x * (sinh * speed))
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
         speed = linalg.norm(c)
@@ -86,10 +97,13 @@ class Hyperbolic(Manifold):
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         distance = self.dist(x, y, keepdim=True)
-        return self.proju(x, (y - x - 2 * (distance / 2).sinh() ** 2 * x) * (distance / distance.sinh()))
+        return _tangent(x, (y - x - 2 * (distance / 2).sinh() ** 2 * x) * (distance / distance.sinh()))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return geoopt.manifolds.lorentz.math.parallel_transport(x, y, v, k=x.new_ones(()))
+        """Parallel transport along the geodesic from ``x`` to ``y``."""
+        distance = self.dist(x, y, keepdim=True)
+        along = self.inner(x, self.logmap(x, y), v, keepdim=True) * ((distance / 2).tanh() / distance)
+        return _tangent(y, v + along * (x + y))
 
     def free_scales(self) -> list[float]:
         return [3 / math.sqrt(self.dim)] * self.dim

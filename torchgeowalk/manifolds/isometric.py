@@ -92,8 +92,9 @@ class Isometric(Manifold):
         super().__init__()
         self.label, self.base, self.coordinates, self.scale = label, base, coordinates, scale
         self.shape, self.dim, self.log_scale = shape, base.dim, base.dim * math.log(scale)
-        for fact in ("is_complex", "exact", "cannot_sample", "quotient", "has_distance"):
+        for fact in ("is_complex", "exact", "cannot_sample", "quotient", "has_distance", "factors"):
             setattr(self, fact, getattr(base, fact))
+        self.antipodal = base.antipodal and not isinstance(coordinates, Stereographic)
         self.longest_step, self.reach = base.longest_step * scale, base.reach * scale
         self.log_volume = None if base.log_volume is None else base.log_volume + self.log_scale
         self.curvature = base.curvature and (base.curvature[0] / scale**2, base.curvature[1] / scale**2)
@@ -125,6 +126,8 @@ class Isometric(Manifold):
         return self.coordinates.down(self.base.projx(*self._up(x)))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        if self.dim == self.size:
+            return torch.broadcast_tensors(x, u)[1]
         y, w = self._up(x, u)
         return self.coordinates.push_down(y, self.base.proju(y, w))
 
@@ -147,6 +150,10 @@ class Isometric(Manifold):
         y, w = self.base.geodesic(start, velocity, bound / self.scale)
         return self.coordinates.down(y), self.coordinates.push_down(y, w)
 
+    def flow(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor | float]:
+        y, w, log_jacobian = self.base.flow(*self._up(x, v))
+        return self.coordinates.down(y), self.coordinates.push_down(y, w), log_jacobian
+
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
         y, log_jacobian = self.base.walk(self.coordinates.up(x), c / self.scale)
         return self.coordinates.down(y), log_jacobian
@@ -157,6 +164,10 @@ class Isometric(Manifold):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         start = self.coordinates.up(x)
         return self.coordinates.push_down(start, self.base.logmap(start, *self._up(y)))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        (start, vector), end = self._up(x, v), self.coordinates.up(y)
+        return self.coordinates.push_down(end, self.base.transp(start, end, vector))
 
     def uniform(self, z: Tensor) -> Tensor:
         return self.coordinates.down(self.base.uniform(z))

@@ -11,6 +11,11 @@ def norm(x: Tensor) -> Tensor:
     return (x * x).sum(-1, keepdim=True).clamp_min(1e-36 if x.dtype == torch.float32 else 1e-200).sqrt()
 
 
+def shorten(c: Tensor, length: float) -> Tensor:
+    """``c``, scaled down along the last axis where it is longer than ``length``."""
+    return c * ((c * c).sum(-1, keepdim=True) / length**2).clamp_min(1).rsqrt()
+
+
 def eye(x: Tensor) -> Tensor:
     return torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
 

@@ -58,6 +58,18 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
     def _weights(self, like: Tensor) -> Tensor:
         return math.sqrt(0.5) + (0.5 - math.sqrt(0.5)) * linalg.eye(like)
 
+    def projx(self, x: Tensor) -> Tensor:
+        # Rebuilding a matrix that is definite already would cost its small eigenvalues their digits.
+        return torch.where(linalg.cholesky(_symmetric(x)).isnan(), super().projx(x), _symmetric(x))
+
+    def accept(self, name: str, x: Tensor) -> Tensor:
+        x = super().accept(name, x)
+        singular = torch.linalg.cholesky_ex(x.detach())[1] != 0
+        if not x.is_meta and singular.any():
+            index = singular.nonzero()[0].tolist()
+            raise ValueError(f"{name}{index or ''} is singular, so not on {self}. Add a multiple of the identity.")
+        return x
+
     def gaussian(self, x: Tensor, z: Tensor) -> Tensor:
         factor = linalg.cholesky(x)
         return _symmetric(factor @ self._hat(z) @ factor.mT)
@@ -80,7 +92,7 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
         factor = linalg.cholesky(x)
-        a = self._hat(c * (0.5 * (self.reach / linalg.norm(c)).clamp_max(1)))
+        a = self._hat(0.5 * linalg.shorten(c, self.reach))
         root = factor + factor @ linalg.expm1(a, self.reach / 2)
         return _symmetric(root @ root.mT), 0.0
 

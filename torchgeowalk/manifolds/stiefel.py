@@ -57,8 +57,7 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
         v = self.gaussian(x, c)
-        v = v * self.per_point((self.reach / self.norm(x, v)).clamp_max(1))
-        return frame_geodesic(x, v, self.reach, turns=True)[0], 0.0
+        return frame_geodesic(x, self.time_in_reach(x, v) * v, self.reach, turns=True)[0], 0.0
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self._kept(angle(x[..., 0], y[..., 0]), keepdim) if self.has_distance else super().dist(x, y)
