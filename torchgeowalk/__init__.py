@@ -1,5 +1,8 @@
 """Sample, measure and minimise over regions of curved spaces."""
 
+from torchgeowalk import kernels
+from torchgeowalk.regions import Ball, Polytope, Region, Sublevel
+
 from torchgeowalk.checks import ConvergenceWarning
 from torchgeowalk.functions import pointwise
 from torchgeowalk.manifolds import (

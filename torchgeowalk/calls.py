@@ -1,0 +1,134 @@
+"""What every public call does first: check its arguments, and build its target and engine."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk._geoopt import geoopt
+from torchgeowalk.engine import Engine
+from torchgeowalk.functions import Function
+from torchgeowalk.kernels import Kernel
+from torchgeowalk.manifolds import Manifold, from_geoopt
+from torchgeowalk.observers.progress import ProgressBar
+from torchgeowalk.observers.tensorboard import TensorBoardLog
+from torchgeowalk.randomness import Randomness
+from torchgeowalk.regions import Region
+from torchgeowalk.report import Observer
+from torchgeowalk.target import Geodesics, Target
+
+
+@dataclass(frozen=True)
+class Call:
+    engine: Engine
+    #: At ``beta = 1``, with positions that are points.
+    target: Target
+    #: The user's starts as ``(1, n, *shape)``, each on the manifold and inside the region.
+    init: Tensor | None
+    walkers: int | None
+
+
+@contextlib.contextmanager
+def open_call(
+    name: str,
+    space: Any,
+    function: Function | None,
+    *,
+    seed: int | None,
+    walkers: int | None,
+    init: Any,
+    kernel: Kernel | None,
+    dtype: torch.dtype | None,
+    device: torch.device | str | None,
+    compile: bool | str,
+    progress: bool | None,
+    writer: Any,
+    max_seconds: float | None,
+    settings: dict[str, Any],
+) -> Iterator[Call]:
+    """Inside, gradients and autocast are off. ``settings`` are the call's own options, for the log."""
+    sampling = name == "sample"
+    if function is not None or not sampling:
+        checks.function("log_prob" if sampling else "objective", function)
+    if kernel is not None and not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel must be an instance such as gw.kernels.GeodesicWalk(), got {kernel!r}.")
+    like = checks.stated(init)
+    init = None if init is None else checks.tensor("init", init).detach().as_subclass(Tensor)
+    manifold, region = _space(space, init)
+    if like is None:
+        like = region.like if region is not None and region.like is not None else None
+    dtype = dtype or (manifold.dtype if like is None else like.dtype) or torch.get_default_dtype()
+    if not isinstance(dtype, torch.dtype) or dtype.to_real() not in (torch.float32, torch.float64):
+        raise TypeError(f"dtype must be torch.float32 or torch.float64, got {dtype}. Pass dtype=torch.float32.")
+    dtype = dtype.to_real()
+    device = torch.device(device or (manifold.device if like is None else like.device) or torch.get_default_device())
+    walkers = None if walkers is None else checks.count("walkers", walkers)
+    # The population, its proposal, their noise and the temporaries of a step.
+    require_memory(f"walkers={walkers}", 12 * (walkers or 1) * manifold.size * dtype.itemsize, device)
+    max_seconds = None if max_seconds is None else checks.positive("max_seconds", max_seconds)
+    region = region and region.prepared(dtype, device, None)
+    beta = torch.ones(1, 1, 1, dtype=dtype, device=device)
+    target = Target(manifold, region, function, sampling, None, Geodesics(manifold), beta)
+    engine = Engine(Randomness(seed, dtype, device), compile, max_seconds)
+    with contextlib.ExitStack() as stack:
+        for context in (torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False)):
+            stack.enter_context(context)
+        starts = None if init is None else _starts(target, init)
+        observers: list[Observer] = [ProgressBar(name, progress, settings.get("max_evaluations"))]
+        if writer is not None:
+            described = {"space": repr(space), "seed": engine.random.seed, "walkers": walkers, "kernel": kernel}
+            observers.append(TensorBoardLog(writer, {**described, "dtype": dtype, **settings}))
+        for observer in observers:
+            engine.observers.append(stack.enter_context(contextlib.closing(observer)))
+        yield Call(engine, target, starts, walkers)
+
+
+def _space(space: Any, init: Tensor | None) -> tuple[Manifold, Region | None]:
+    if isinstance(space, Region):
+        return space.manifold, space
+    if isinstance(space, Manifold):
+        return space, None
+    if not isinstance(space, geoopt.Manifold):
+        raise TypeError(f"space must be a manifold such as gw.Sphere(3), or a region of one; got {space!r}.")
+    if init is None:
+        raise ValueError(
+            f"geoopt's {space} does not know the shape of its points. Give one point as init, or pass "
+            f"gw.from_geoopt(manifold, shape)."
+        )
+    return from_geoopt(space, tuple(init.shape)), None
+
+
+def _starts(target: Target, init: Tensor) -> Tensor:
+    manifold = target.manifold
+    if init.is_complex() and not manifold.is_complex:
+        raise TypeError(f"init is complex, but the points of {manifold} are real.")
+    x = manifold.accept("init", manifold.cast(init, target.beta.dtype, target.beta.device).clone())
+    x = x.reshape(1, -1, *manifold.shape)
+    if not x.shape[1]:
+        raise ValueError("init holds no points. Give at least one, or leave it out.")
+    outside = (~target.inside(x))[0].nonzero()
+    if len(outside):
+        index = int(outside[0])
+        raise ValueError(
+            f"init{[index] if x.shape[1] > 1 else ''} = {checks.show(x[0, index])} is outside {target.region}. "
+            f"Give points inside, or leave init out."
+        )
+    return x
+
+
+def require_memory(request: str, size: float, device: torch.device) -> None:
+    """Refuse at once a request for ``size`` bytes that the device could never hold."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    else:
+        total = psutil.virtual_memory().total
+    if size > total:
+        raise ValueError(
+            f"{request} needs about {size / 2**30:,.0f} GiB of memory, and {device} has {total / 2**30:,.0f} GiB. "
+            f"Ask for less."
+        )

@@ -1,0 +1,60 @@
+"""When and how steps go through ``torch.compile``."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+# Estimated seconds of eager work, from counts alone. A cold compile takes some 20 s, and usually halves the work.
+_REPAYS = 60.0
+_NEGLIGIBLE = 200.0
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+class Compiler:
+    """Compiles functions for one run, and runs them eagerly if they cannot be."""
+
+    def __init__(self, mode: bool | str) -> None:
+        if mode is not True and mode is not False and mode != "auto":
+            raise ValueError(f'compile must be "auto", True or False, got {mode!r}.')
+        self.mode, self.active = mode, mode is True
+        self.spent = 0.0
+        self.traced: set[Any] = set()
+
+    def expect(self, steps: float, numbers: int, done: bool = False) -> None:
+        """Hear of steps over so many numbers, to come or ``done``. Compile if it will repay, or can no longer hurt."""
+        seconds = steps * (5e-5 + 1.5e-9 * numbers)
+        self.spent += seconds * done
+        if self.mode == "auto" and (self.spent > _NEGLIGIBLE or (seconds > _REPAYS and not done)):
+            self.active = True
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(self._run, function) if self.active else function
+
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if not self.active:
+            return function(*arguments)
+        key = (function, *[getattr(leaf, "shape", type(leaf)) for leaf in tree_leaves(arguments)])
+        if key in self.traced:
+            # A function that keeps a count in Python would otherwise be compiled again at every call.
+            with torch.compiler.set_stance("eager_on_recompile"):
+                return _compiled(function)(*arguments)
+        try:
+            limits = torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)
+            with warnings.catch_warnings(action="ignore"), limits:
+                result = _compiled(function)(*arguments)
+        except Exception as error:
+            result = function(*arguments)  # if the fault is the function's own, this raises it plainly
+            if self.mode is True:
+                reason = str(error).strip().splitlines() or [type(error).__name__]
+                warnings.warn(f"The step could not be compiled, and runs eagerly: {reason[0]}", stacklevel=2)
+            self.mode = self.active = False
+        self.traced.add(key)
+        return result

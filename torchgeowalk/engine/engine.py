@@ -1,0 +1,148 @@
+"""The one loop: path, reweight, resample, move, tune."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk.engine.compiler import Compiler
+from torchgeowalk.engine.population import Population, resample
+from torchgeowalk.kernels import Info, Kernel
+from torchgeowalk.kernels.base import Noise, Tuning
+from torchgeowalk.randomness import Randomness
+from torchgeowalk.report import Observer, Report
+from torchgeowalk.target import Geodesics, Motion, Shaped, State, Target, fit_shape
+
+#: Picks the next target, and gives the log weights that take the walkers there (``None`` if they are all equal).
+Path = Callable[[Population], tuple[Target, Tensor | None]]
+
+#: How many frozen steps one compiled call takes, to spread its overhead.
+FUSED = 8
+
+
+def _steps(kernel: Kernel, target: Target, state: State, tuning: Tuning, noise: Noise) -> tuple[State, Info]:
+    total: Any = 0
+    for index in range(len(noise[0])):
+        state, info = kernel.step(target, state, tuning, tuple(part[index] for part in noise))
+        total = total + info.acceptance.to(target.beta.dtype)
+    return state, Info(total)
+
+
+class Engine:
+    """Advances populations, and keeps a run's random numbers, counts, clock and observers."""
+
+    def __init__(
+        self,
+        random: Randomness,
+        compile: bool | str = "auto",
+        max_seconds: float | None = None,
+        observers: Sequence[Observer] = (),
+    ) -> None:
+        self.random, self.compiler, self.observers = random, Compiler(compile), list(observers)
+        self.deadline = math.inf if max_seconds is None else time.monotonic() + max_seconds
+        #: Points at which the function was evaluated, for one problem. With no function, points that were proposed.
+        self.evaluations = 0
+        self.stages = 0
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def evaluate(self, target: Target, q: Tensor, fallback: Tensor | None = None, gradient: bool = False) -> State:
+        """``target.evaluate``, counted and checked."""
+        self.evaluations += q.shape[1] * q.shape[2]
+        return self.checked(target, target.evaluate(q, fallback, gradient))
+
+    def checked(self, target: Target, state: State) -> State:
+        if target.sampling and target.function is not None and (state.energy == -math.inf).any():
+            point = state.point[state.energy == -math.inf][0]
+            raise ValueError(
+                f"log_prob is NaN or +inf at x = {checks.show(point)}. Return -inf where there is no mass, or "
+                f"pass a region that leaves such points out. If log_prob only overflows, use dtype=torch.float64."
+            )
+        return state
+
+    def populate(self, target: Target, kernel: Kernel, x: Tensor, alone: bool = False) -> Population:
+        """Walkers at points ``(problems, islands, walkers, *shape)`` inside the region.
+
+        With ``alone``, each island tunes its own step.
+        """
+        kernel.check(target)
+        manifold, cover = target.manifold, target.manifold.cover()
+        suits = cover is not None and (cover.preferred or not manifold.exact)
+        motion: Motion = Geodesics(manifold)
+        if cover is not None and (suits if kernel.shaped is None else kernel.shaped):
+            motion = Shaped.round(cover, target.beta.new_ones(target.problems))
+        guess = min(motion.longest_step, manifold.dim ** (-0.25 if kernel.uses_gradient else -0.5))
+        step = target.beta.new_full((target.problems, x.shape[1] if alone else 1, 1), guess)
+        target = target.but(motion=motion)
+        state = self.evaluate(target, motion.lift(x, self.random), gradient=kernel.uses_gradient)
+        population = Population(target, kernel, state, kernel.start(target, step))
+        self.reshape(population)
+        return population
+
+    def reshape(self, population: Population, centers: Tensor | None = None) -> None:
+        """Learn the target's shape from the walkers, each seen from its own of ``centers`` or from the common one."""
+        target, state = population.target, population.state
+        if isinstance(target.motion, Shaped):
+            cover = target.motion.cover
+            every = max(1, population.size[1] * population.size[2] // max(1024, 16 * cover.dim))
+            q = state.position.flatten(1, 2)[:, ::every]
+            offsets = cover.offset(cover.center(q) if centers is None else centers.flatten(1, 2)[:, ::every], q)
+            forces = None if state.force is None else state.force.flatten(1, 2)[:, ::every]
+            population.target = target.but(motion=fit_shape(target.motion, offsets, forces))
+        population.tuning = population.kernel.plan(population.target, population.tuning)
+
+    def move(self, population: Population, steps: int, tune: bool = False, compile: bool = True) -> Info:
+        """Take steps, and return each walker's mean acceptance and count of divergences."""
+        kernel, target, state, tuning = population.kernel, population.target, population.state, population.tuning
+        size = population.size
+        self.compiler.expect(steps * kernel.effort(tuning), state.position.numel(), done=True)
+        compile = compile and self.compiler.active and not target.manifold.is_complex
+        jit = self.compiler if compile else lambda function: function
+        accepted, divergent, taken = torch.zeros_like(state.energy), None, 0
+        while taken < steps:
+            count = FUSED if compile and not (tune or kernel.compiles_in_pieces) and steps - taken >= FUSED else 1
+            noise = kernel.noise(target, tuning, self.random, count, *size)
+            if compile and not kernel.compiles_in_pieces:
+                state, info = jit(_steps)(kernel, target, state, tuning, noise)
+            else:
+                state, info = kernel.step(target, state, tuning, tuple(part[0] for part in noise), jit)
+            self.evaluations += count * kernel.cost(tuning) * size[1] * size[2]
+            taken += count
+            accepted += info.acceptance
+            if info.divergent is not None:
+                divergent = info.divergent.int() if divergent is None else divergent + info.divergent
+            if tune:
+                tuning = kernel.tune(target, tuning, info)
+            if self.out_of_time:
+                break
+        population.state, population.tuning = state, tuning
+        return Info(accepted / max(taken, 1), divergent)
+
+    def retarget(self, population: Population, path: Path) -> None:
+        """The first half of a stage: follow the path, reweight, resample, and learn the new shape."""
+        target, log_weights = path(population)
+        state = population.state
+        if log_weights is not None:
+            state = resample(state, log_weights, self.random.uniform(*population.size[:2], 1))
+        if target.reference is None:
+            state = state._replace(reference=None)
+        if state.force is not None:
+            state = self.evaluate(target, state.position, gradient=True)
+        population.target, population.state = target, state
+        self.reshape(population)
+
+    def stage(self, population: Population, path: Path, tune: bool = True) -> Info:
+        self.retarget(population, path)
+        return self.move(population, population.steps, tune)
+
+    def report(self, phase: str, temperature: Tensor | float, **fields: Tensor | None) -> None:
+        """End a stage, and tell the observers. ``fields`` are those of ``Report``."""
+        for observer in self.observers:
+            observer(Report(self.stages, phase, self.evaluations, temperature, **fields))
+        self.stages += 1

@@ -1,0 +1,87 @@
+"""What a kernel is, and the one accept rule."""
+
+import math
+from collections.abc import Callable
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchgeowalk.randomness import Randomness
+from torchgeowalk.target import State, Target
+
+#: Tensors and plain numbers. ``"step"`` is ``(problems, 1, 1)``, or ``(problems, islands, 1)`` to tune each island alone.
+Tuning = dict[str, Any]
+Noise = tuple[Tensor, ...]
+Jit = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Info(NamedTuple):
+    """What a step reports about each walker."""
+
+    acceptance: Tensor
+    divergent: Tensor | None = None
+
+
+def eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def metropolis(state: State, proposal: State, log_ratio: Tensor, log_uniform: Tensor) -> tuple[State, Tensor]:
+    """The filter of the paper's Algorithm 2. A ratio of NaN rejects."""
+    accepted = log_uniform <= log_ratio
+    return proposal.where(accepted, state), accepted
+
+
+class Kernel:
+    """Frozen settings and a pure ``step``: fixed shapes, no host reads, and noise that is drawn outside."""
+
+    #: Whether to move in the manifold's cover, with a shape learned from the population. ``None``: where that suits.
+    shaped: bool | None = False
+    uses_gradient = False
+    #: Whether ``step`` compiles its own pieces with ``jit``, because its loop is too long or variable to unroll.
+    compiles_in_pieces = False
+    #: The acceptance that tuning aims for, and how strongly the step responds to missing it.
+    aim, gain = 0.3, 1.0
+
+    def check(self, target: Target) -> None:
+        """Raise an error if this kernel cannot be exact on the target."""
+
+    def start(self, target: Target, step: Tensor) -> Tuning:
+        """The first tuning, from a guess at a good step."""
+        return {"step": step}
+
+    def plan(self, target: Target, tuning: Tuning) -> Tuning:
+        """Before each stage of tuning: choose what depends on the target's shape, or needs a host read."""
+        return tuning
+
+    def variants(self, tuning: Tuning) -> list[Tuning]:
+        """Neighbouring tunings that are worth a trial."""
+        return []
+
+    def cost(self, tuning: Tuning) -> int:
+        """Evaluations for each walker and step."""
+        return 1
+
+    def effort(self, tuning: Tuning) -> float:
+        """The work of a step, in units of one step of the walk."""
+        return self.cost(tuning)
+
+    def noise(self, target: Target, tuning: Tuning, random: Randomness, *size: int) -> Noise:
+        """Tensors that lead with ``size``, which is ``(steps, problems, islands, walkers)``."""
+        return random.normal(*size, target.motion.noise_size), random.uniform(*size)
+
+    def step(self, target: Target, state: State, tuning: Tuning, noise: Noise, jit: Jit = eager) -> tuple[State, Info]:
+        raise NotImplementedError
+
+    def tune(self, target: Target, tuning: Tuning, info: Info) -> Tuning:
+        """After each step of warm-up. In high dimensions acceptance is 2Φ(-c step^k), which this solves for the aim."""
+        step = tuning["step"]
+        axes = (1, 2) if step.shape[1] == 1 else (2,)
+        rate = info.acceptance.mean(axes, keepdim=True, dtype=step.dtype).clamp(1e-7, 1 - 1e-3)
+        walkers = math.prod(info.acceptance.shape[axis] for axis in axes)
+        gain = self.gain * min(1.0, 0.15 + walkers / 256)  # a small population measures the rate poorly
+        aim = NormalDist().inv_cdf(self.aim / 2)
+        factor = (aim / torch.special.ndtri(rate / 2)).clamp_max(3) ** gain
+        return {**tuning, "step": (step * factor).clamp(1e-30, min(target.motion.longest_step, 1e30))}

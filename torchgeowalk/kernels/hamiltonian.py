@@ -1,0 +1,121 @@
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchgeowalk.kernels.base import Info, Jit, Kernel, Noise, Tuning, eager, metropolis
+from torchgeowalk.kernels.reflection import Table, billiard, billiard_table, glance
+from torchgeowalk.randomness import Randomness
+from torchgeowalk.target import Shaped, State, Target, spread_over
+
+MOST_LEAPS = 256
+
+
+class _Flight(NamedTuple):
+    """A trajectory in progress."""
+
+    state: State
+    velocity: Tensor
+    #: The log of the Hastings ratio so far, before the change of potential and the final kinetic energy.
+    log_ratio: Tensor
+    time: Tensor
+    #: How many leaps turned back at a boundary.
+    turns: Tensor
+
+
+@dataclass(frozen=True)
+class Hamiltonian(Kernel):
+    """Geodesic Hamiltonian Monte Carlo (Byrne and Girolami 2013): kicks by the gradient, between geodesic drifts.
+
+    It reflects from boundaries that have normals, and turns back at others. The step and the number of leaps are
+    tuned across the population and then frozen. Each walker draws its own step at random, which breaks resonances and
+    frees it from places that are stiffer than the rest.
+    """
+
+    shaped: bool | None = None
+    uses_gradient = compiles_in_pieces = True
+    aim, gain = 0.75, 0.4
+
+    def start(self, target: Target, step: Tensor) -> Tuning:
+        return {"step": step, "leaps": 3, "chosen": False, "table": None}
+
+    def plan(self, target: Target, tuning: Tuning) -> Tuning:
+        tuning = {**tuning, "table": billiard_table(target)}
+        if isinstance(target.motion, Shaped) and not tuning["chosen"]:
+            # In units of the target's spread, a quarter of an oscillation gives an independent point.
+            tuning["leaps"] = min(math.ceil(1.5 / float(tuning["step"].min())), 24)
+        return tuning
+
+    def variants(self, tuning: Tuning) -> list[Tuning]:
+        leaps = tuning["leaps"]
+        counts = {min(max(leaps + 1, leaps * 3 // 2), MOST_LEAPS), max(1, leaps * 2 // 3)} - {leaps}
+        return [{**tuning, "leaps": count, "chosen": True} for count in sorted(counts, reverse=True)]
+
+    def cost(self, tuning: Tuning) -> int:
+        return tuning["leaps"]
+
+    def effort(self, tuning: Tuning) -> float:
+        return 2 + tuning["leaps"] * (2 + (tuning["table"].bounces if tuning["table"] else 0))
+
+    def noise(self, target: Target, tuning: Tuning, random: Randomness, *size: int) -> Noise:
+        return *super().noise(target, tuning, random, *size), random.uniform(*size)
+
+    def step(self, target: Target, state: State, tuning: Tuning, noise: Noise, jit: Jit = eager) -> tuple[State, Info]:
+        z, uniform, jitter = noise
+        flight = jit(_launch)(target, state, tuning["step"], z, jitter)
+        for _ in range(tuning["leaps"]):
+            if tuning["table"]:
+                flight = _billiard_leap(target, state, flight, tuning["table"], jit)
+            else:
+                flight = jit(_leap)(target, state, flight)
+        state, probability, divergent = jit(_land)(target, state, flight, uniform)
+        if target.region is not None:  # turning back costs no acceptance, but a step that often does is too long
+            probability = probability * (1 - flight.turns / tuning["leaps"]) ** 2
+        return state, Info(probability, divergent)
+
+
+def _kick(target: Target, state: State, velocity: Tensor, time: Tensor) -> Tensor:
+    assert state.force is not None
+    return velocity - spread_over(time, velocity) * target.motion.sharp(state.force)
+
+
+def _launch(target: Target, state: State, step: Tensor, z: Tensor, jitter: Tensor) -> _Flight:
+    time = 1.4 * step * jitter.sqrt()
+    velocity = target.motion.velocity(state.position, z)
+    kinetic = target.motion.kinetic(state.position, velocity)
+    return _Flight(state, _kick(target, state, velocity, time / 2), kinetic, time, torch.zeros_like(time))
+
+
+def _leap(target: Target, start: State, flight: _Flight) -> _Flight:
+    if target.region is None:
+        return _arrive(target, start, flight, *target.motion.flow(flight.state.position, flight.velocity, flight.time))
+    q, v, log_jacobian, turned = glance(target, flight.state.position, flight.velocity, flight.time)
+    return _arrive(target, start, flight._replace(turns=flight.turns + turned), q, v, log_jacobian)
+
+
+def _billiard_leap(target: Target, start: State, flight: _Flight, table: Table, jit: Jit) -> _Flight:
+    drift = billiard(table, flight.state.position, flight.velocity, flight.time, jit)
+    return jit(_arrive)(target, start, flight, *drift)
+
+
+def _arrive(
+    target: Target, start: State, flight: _Flight, q: Tensor, v: Tensor, log_jacobian: Tensor | float
+) -> _Flight:
+    state = target.evaluate(q, fallback=start.point, gradient=True)
+    # A trajectory that has blown up is lost. It all but halts, so that it calls the function nowhere wilder.
+    lost, marked = ~(target.rise(start, state) < 1000), state.energy == -math.inf
+    time = torch.where(lost | marked, 1e-20, flight.time)
+    log_ratio = torch.where(lost, -math.inf, flight.log_ratio + log_jacobian)
+    return _Flight(state, _kick(target, state, v, time), log_ratio, time, flight.turns)
+
+
+def _land(target: Target, start: State, flight: _Flight, uniform: Tensor) -> tuple[State, Tensor, Tensor]:
+    end = flight.state
+    velocity = _kick(target, end, flight.velocity, -flight.time / 2)  # the last kick should have been a half
+    rise = target.rise(start, end)
+    log_ratio = flight.log_ratio - target.motion.kinetic(end.position, velocity) - rise
+    log_ratio = torch.where(end.energy == -math.inf, math.inf, log_ratio)
+    state, _ = metropolis(start, end, log_ratio, uniform.log())
+    return state, log_ratio.clamp_max(0).exp().nan_to_num(0), (rise > 500) & rise.isfinite()

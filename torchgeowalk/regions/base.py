@@ -1,0 +1,133 @@
+"""Regions: the paper's membership oracle, and what a region may offer beyond it."""
+
+import copy
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk.functions import Function, call
+from torchgeowalk.manifolds import Manifold
+from torchgeowalk.randomness import Randomness
+
+
+class Region:
+    """The points of ``manifold`` where ``contains``, a function ``(n, *shape) -> bool (n,)``, is true.
+
+    An oracle is the most general region and the slowest to explore. Prefer ``Ball``, ``Polytope`` or ``Sublevel``,
+    whose boundaries can be found and reflected from. ``a & b`` is the intersection.
+    """
+
+    #: Whether ``levels`` exists, and whether membership needs more than that.
+    has_levels, has_oracle = False, True
+    #: Whether the region is known to be in one piece, so that walkers may all start from one point.
+    connected = False
+    #: The tensor whose dtype and device a run follows.
+    like: Tensor | None = None
+    batch: int | None = None
+
+    def __init__(self, manifold: Manifold, contains: Function) -> None:
+        self._attach(manifold)
+        checks.function("contains", contains)
+        self.function = contains
+
+    def _attach(self, manifold: Manifold) -> None:
+        if not isinstance(manifold, Manifold):
+            raise TypeError(
+                f"manifold must be a torchgeowalk manifold such as gw.Sphere(3), got {manifold!r}. Convert a geoopt "
+                f"one with gw.from_geoopt(manifold, shape), and intersect regions with &."
+            )
+        self.manifold = manifold
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.manifold})"
+
+    def __and__(self, other: "Region") -> "Region":
+        return Intersection(self, other) if isinstance(other, Region) else NotImplemented
+
+    def prepared(self, dtype: torch.dtype, device: torch.device, batch: int | None) -> Self:
+        """A copy for one run, with its tensors detached and beside the walkers."""
+        region = copy.copy(self)
+        region.batch = batch
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                setattr(region, name, value.detach().to(device, dtype.to_complex() if value.is_complex() else dtype))
+        return region
+
+    def contains(self, x: Tensor, level: Tensor | float = 0.0) -> Tensor:
+        """Whether points ``(..., *shape)`` are inside. A positive ``level`` relaxes the constraints that have levels."""
+        if not self.has_levels:
+            return self.oracle(x)
+        inside = self.levels(x).amax(-1) <= level
+        return inside & self.oracle(x) if self.has_oracle else inside
+
+    def oracle(self, x: Tensor) -> Tensor:
+        inside = call("contains", self.function, x, self.manifold.ndim, self.batch)
+        if inside.dtype != torch.bool:
+            raise TypeError(f"contains must return bools, got {inside.dtype}. For f(x) <= 0, use gw.Sublevel.")
+        return inside
+
+    def levels(self, x: Tensor) -> Tensor:
+        """One value for each constraint, ``(..., m)``; inside, none is positive."""
+        raise NotImplementedError
+
+    def hints(self) -> list[Tensor]:
+        """Points that are likely to be inside."""
+        return []
+
+    def walls(self) -> tuple[Tensor, Tensor] | None:
+        """``A`` and ``b``, if the region is ``A q <= b`` in the flat cover of its manifold."""
+        return None
+
+    def chord(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The times, one negative and one positive, at which the geodesic leaves the region, if they are known."""
+        return None
+
+    def propose(self, random: Randomness, *size: int) -> tuple[Tensor, Tensor] | None:
+        """Points and a mask, such that the masked points are uniform on a set that holds the region."""
+        return None
+
+
+class Intersection(Region):
+    def __init__(self, *regions: Region) -> None:
+        self.parts = [part for region in regions for part in getattr(region, "parts", [region])]
+        self._attach(self.parts[0].manifold)
+        for part in self.parts:
+            if repr(part.manifold) != repr(self.manifold):
+                raise ValueError(f"Regions of {self.manifold} and of {part.manifold} cannot be intersected.")
+        self.has_levels = any(part.has_levels for part in self.parts)
+        self.has_oracle = any(part.has_oracle for part in self.parts)
+        self.connected = self.walls() is not None
+        self.like = next((part.like for part in self.parts if part.like is not None), None)
+
+    def __repr__(self) -> str:
+        return " & ".join(map(repr, self.parts))
+
+    def prepared(self, dtype: torch.dtype, device: torch.device, batch: int | None) -> Self:
+        return type(self)(*[part.prepared(dtype, device, batch) for part in self.parts])
+
+    def oracle(self, x: Tensor) -> Tensor:
+        return torch.stack([part.oracle(x) for part in self.parts if part.has_oracle]).all(0)
+
+    def levels(self, x: Tensor) -> Tensor:
+        return torch.cat([part.levels(x) for part in self.parts if part.has_levels], -1)
+
+    def hints(self) -> list[Tensor]:
+        return [hint for part in self.parts for hint in part.hints()]
+
+    def walls(self) -> tuple[Tensor, Tensor] | None:
+        walls = [wall for part in self.parts if (wall := part.walls())]
+        if len(walls) < len(self.parts):
+            return None
+        first = walls[0][0]
+        return torch.cat([a.to(first) for a, _ in walls]), torch.cat([b.to(first) for _, b in walls])
+
+    def chord(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
+        chords = [chord for part in self.parts if (chord := part.chord(x, v))]
+        if not chords:
+            return None
+        return torch.stack([low for low, _ in chords]).amax(0), torch.stack([high for _, high in chords]).amin(0)
+
+    def propose(self, random: Randomness, *size: int) -> tuple[Tensor, Tensor] | None:
+        return next((drawn for part in self.parts if (drawn := part.propose(random, *size))), None)

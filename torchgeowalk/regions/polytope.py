@@ -1,0 +1,53 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk.manifolds import Euclidean, Manifold, Sphere, linalg
+from torchgeowalk.regions.base import Region
+from torchgeowalk.regions.chords import circle_chord
+
+
+class Polytope(Region):
+    """``{x : A @ flatten(x) <= b}``. ``b`` defaults to 0, a cone. Complex entries flatten to (real, imaginary) pairs.
+
+    >>> Polytope(Sphere(2), -torch.eye(2)).contains(torch.tensor([[0.6, 0.8], [0.6, -0.8]]))
+    tensor([ True, False])
+    """
+
+    has_levels, has_oracle = True, False
+
+    def __init__(self, manifold: Manifold, A: Any, b: Any = None) -> None:
+        self._attach(manifold)
+        self.like = checks.stated(A)
+        self.A = torch.atleast_2d(checks.tensor("A", A))
+        if self.A.ndim != 2 or self.A.shape[1] != manifold.size or not len(self.A) or self.A.is_complex():
+            raise ValueError(
+                f"A must be real, with a row for each constraint and {manifold.size} columns, one for each number "
+                f"in a point of {manifold}; got shape {tuple(self.A.shape)}."
+            )
+        bound = checks.tensor("b", 0 if b is None else b).to(self.A.device)
+        if bound.ndim and bound.shape != self.A.shape[:1]:
+            raise ValueError(f"b must be a number or have shape ({len(self.A)},), got {tuple(bound.shape)}.")
+        self.b = bound.expand(len(self.A))
+        lengths = self.A.detach().norm(dim=-1)
+        self.lengths = torch.where(lengths > 0, lengths, 1)
+        cone = isinstance(manifold, Sphere) and (b is None or not self.b.any())
+        self.connected = cone or isinstance(manifold, Euclidean)
+
+    def __repr__(self) -> str:
+        return f"Polytope({self.manifold}, {len(self.A)} constraints)"
+
+    def levels(self, x: Tensor) -> Tensor:
+        flat = self.manifold.flatten(x)
+        return (flat @ self.A.to(flat).mT - self.b.to(flat)) / self.lengths.to(flat)
+
+    def walls(self) -> tuple[Tensor, Tensor] | None:
+        return (self.A / self.lengths.unsqueeze(-1), self.b / self.lengths) if self.connected else None
+
+    def chord(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
+        if not isinstance(self.manifold, Sphere):
+            return None  # in a flat space, the walls give the chords
+        normals = self.A.to(x).mT
+        return circle_chord(x @ normals, v @ normals, self.b.to(x), linalg.norm(v))

@@ -1,0 +1,27 @@
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk.functions import Function, call
+from torchgeowalk.manifolds import Manifold
+from torchgeowalk.regions.base import Region
+
+
+class Sublevel(Region):
+    """``{x : function(x) <= level}``, for a function ``(n, *shape) -> (n,)``. Where it is NaN, ``x`` is outside.
+
+    The function's values lead walkers into the region, however small it is, and its gradient, if it has one, lets
+    them reflect from the boundary.
+    """
+
+    has_levels, has_oracle = True, False
+
+    def __init__(self, manifold: Manifold, function: Function, level: float | Tensor = 0) -> None:
+        self._attach(manifold)
+        checks.function("function", function)
+        self.function, self.level = function, checks.number("level", level)
+
+    def levels(self, x: Tensor) -> Tensor:
+        values = call("Sublevel's function", self.function, x, self.manifold.ndim, self.batch)
+        if not values.is_floating_point():
+            raise TypeError(f"Sublevel's function must return real numbers, got {values.dtype}. See gw.Region.")
+        return (values - self.level).to(x.dtype.to_real()).unsqueeze(-1)

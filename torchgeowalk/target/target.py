@@ -1,0 +1,152 @@
+"""A space and an energy, and the state of walkers on them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchgeowalk.functions import Function, call, value_and_gradient
+from torchgeowalk.manifolds import Manifold
+from torchgeowalk.regions import Region
+from torchgeowalk.target.motion import Geodesics, Motion, spread_over
+from torchgeowalk.target.reference import Reference
+
+
+class State(NamedTuple):
+    """Every field leads with ``(problems, islands, walkers)``. Fields that a target does not need are ``None``."""
+
+    position: Tensor
+    #: The objective or -log_prob: ``inf`` outside the region, where the objective is NaN, and where there is no mass.
+    #: ``-inf`` marks a log_prob of NaN or +inf. Every filter accepts that and none leaves it, so the walker is the
+    #: evidence when the engine next looks.
+    energy: Tensor
+    #: The point under a position in a cover, and the cover's own energy.
+    lowered: Tensor | None = None
+    base: Tensor | None = None
+    reference: Tensor | None = None
+    #: The gradient of the potential, as ``Motion.force`` gives it.
+    force: Tensor | None = None
+
+    @property
+    def point(self) -> Tensor:
+        return self.position if self.lowered is None else self.lowered
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "State":
+        return State(*[None if field is None else function(field) for field in self])  # type: ignore[arg-type]
+
+    def where(self, mask: Tensor, other: "State") -> "State":
+        """This state for the walkers in ``mask``, and ``other`` for the rest."""
+        pairs: Any = zip(self, other, strict=True)
+        return State(*[None if a is None else torch.where(spread_over(mask, a), a, b) for a, b in pairs])  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Target:
+    """The law ``exp(-beta * energy - (1 - beta) * reference)`` on a region, against the Riemannian volume."""
+
+    manifold: Manifold
+    region: Region | None
+    function: Function | None
+    #: Whether ``function`` is a log density. Otherwise it is an objective.
+    sampling: bool
+    batch: int | None
+    motion: Motion
+    #: The inverse temperature, ``(problems, 1, 1)`` or ``(problems, islands, 1)``.
+    beta: Tensor
+    #: How far the region's constraints are relaxed. While they are, ``function`` is ``None``.
+    level: Tensor | float = 0.0
+    reference: Reference | None = None
+
+    @property
+    def name(self) -> str:
+        return "log_prob" if self.sampling else "objective"
+
+    @property
+    def problems(self) -> int:
+        return self.batch or 1
+
+    def but(self, **changes: Any) -> "Target":
+        return replace(self, **changes)
+
+    def plain(self) -> "Target":
+        """The same law, with positions that are points."""
+        return self.but(motion=Geodesics(self.manifold))
+
+    def values(self, x: Tensor) -> Tensor:
+        """The user's function at points ``(problems, ..., *shape)``, all of which must be inside the region."""
+        assert self.function is not None
+        values = call(self.name, self.function, x, self.manifold.ndim, self.batch)
+        if values.is_complex():
+            raise TypeError(f"{self.name} must return real numbers, got {values.dtype}. Take .real or .abs().")
+        # A function that works in double precision keeps it: its constant may dwarf its variation.
+        return values if values.dtype == torch.float64 else values.to(self.beta.dtype)
+
+    def inside(self, x: Tensor) -> Tensor:
+        inside = self.manifold.flatten(x).sum(-1).isfinite()
+        return inside if self.region is None else inside & self.region.contains(x, self.level)
+
+    def evaluate(self, q: Tensor, fallback: Tensor | None = None, gradient: bool = False) -> State:
+        """The state at positions ``q``.
+
+        Where a position is outside the region, the function is given ``fallback``, a point inside, in its place.
+        Without ``fallback``, the caller vouches for every position.
+        """
+        if not gradient:
+            return self._evaluate(q, fallback, False)
+
+        def potential(q: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+            state = self._evaluate(q, fallback, True)
+            return self.potential(state), tuple(field for field in state[1:] if field is not None)
+
+        _, slope, found = value_and_gradient(potential, q)
+        fields = iter(found)
+        lifted = not isinstance(self.motion, Geodesics)
+        wanted = [True, lifted, lifted, self.reference is not None]
+        # Any force that depends only on the position keeps the dynamics exact, so a bad gradient can be dropped.
+        force = self.motion.force(q, slope.nan_to_num(0, 0, 0))
+        return State(q, *[next(fields) if want else None for want in wanted], force)  # type: ignore[arg-type]
+
+    def _evaluate(self, q: Tensor, fallback: Tensor | None, wild: bool) -> State:
+        x, base = self.motion.lower(q)
+        lifted = not isinstance(self.motion, Geodesics)
+        inside = None
+        if fallback is not None and (wild or lifted or self.region is not None or not self.manifold.compact):
+            inside = self.inside(x.detach())
+            if isinstance(base, Tensor):
+                inside = inside & base.isfinite()
+        safe = x if inside is None or fallback is None else torch.where(spread_over(inside, x), x, fallback)
+        if self.function is None:
+            energy = self.beta.new_zeros(q.shape[:3])
+        elif self.sampling:
+            energy = -self.values(safe)
+            energy = torch.where(energy.isnan(), -math.inf, energy)
+        else:
+            energy = self.values(safe)
+            energy = torch.where(energy.isnan(), math.inf, energy)
+        if inside is not None:
+            energy = torch.where(inside, energy, math.inf)
+        reference = None if self.reference is None else self.reference.energy(safe)
+        if not lifted:
+            return State(q, energy, reference=reference)
+        return State(q, energy, x, base if isinstance(base, Tensor) else torch.full_like(energy, base), reference)
+
+    def potential(self, state: State) -> Tensor:
+        """Minus the log density of the positions. ``beta`` is never quite 0, so infinite energies stay infinite."""
+        total = self.beta * state.energy
+        if state.reference is not None:
+            total = total + (1 - self.beta) * state.reference
+        return total if state.base is None else total + state.base
+
+    def rise(self, state: State, proposal: State) -> Tensor:
+        """The change in potential. Energies are subtracted first, so that a large constant costs no digits."""
+        change = self.beta * (proposal.energy - state.energy)
+        if state.reference is not None and proposal.reference is not None:
+            change = change + (1 - self.beta) * (proposal.reference - state.reference)
+        return change if state.base is None or proposal.base is None else change + (proposal.base - state.base)
+
+
+#: Stands for ``beta = 0``.
+HOT = 1e-30
