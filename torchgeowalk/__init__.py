@@ -1,5 +1,6 @@
 """Sample, measure and minimise over regions of curved spaces."""
 
+from torchgeowalk import testing
 from torchgeowalk import kernels
 from torchgeowalk.regions import Ball, Polytope, Region, Sublevel
 

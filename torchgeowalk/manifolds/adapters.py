@@ -53,7 +53,9 @@ def from_geoopt(manifold: Any, shape: int | Sequence[int], point: Tensor | None 
     if isinstance(manifold, Manifold):
         return manifold
     if type(manifold) in (geoopt.ProductManifold, geoopt.StereographicProductManifold):
-        points = [None if point is None else manifold.take_submanifold_value(point, i) for i in range(manifold.n_manifolds)]
+        points = [
+            None if point is None else manifold.take_submanifold_value(point, i) for i in range(manifold.n_manifolds)
+        ]
         return Product(*map(from_geoopt, manifold.manifolds, manifold.shapes, points))
     # By exact type: a subclass may have changed anything.
     adapter = _ADAPTERS.get(type(manifold))

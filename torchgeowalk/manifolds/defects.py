@@ -1,4 +1,4 @@
-"""How far a manifold's ``geodesic`` is from being one. ``from_geoopt`` and ``gw.testing`` judge by the same figures."""
+"""How far a manifold's ``geodesic`` is from being one, for ``from_geoopt`` and ``gw.testing`` alike."""
 
 import torch
 from torch import Tensor
@@ -38,18 +38,18 @@ def geodesic_defects(manifold: Manifold, x: Tensor, v: Tensor, across: Tensor, l
         "composition": point_gap(manifold, y, follow(middle, part * (0.625 / 0.375))[0]),
     }
     if manifold.exact:
-        along, sideways = (exp_derivative(manifold, x, length * v, u, length)[1] for u in (v, across))
+        along, sideways = (exp_derivative(manifold, x, length * v, u)[1] for u in (v, across))
         defects["velocity"] = gap(w, along)
         # The one-parameter subgroups of a Lie group have all the other properties, whatever the metric.
         defects["Gauss's lemma"] = gap(manifold.inner(x, v, across), manifold.inner(y, w, sideways))
     return defects
 
 
-def exp_derivative(manifold: Manifold, x: Tensor, v: Tensor, u: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+def exp_derivative(manifold: Manifold, x: Tensor, v: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
     """The end of the geodesic, and how it moves as ``v`` moves along ``u``."""
 
     def end(flat: Tensor) -> Tensor:
-        return manifold.flatten(manifold.geodesic(x, manifold.unflatten(flat), bound)[0])
+        return manifold.flatten(manifold.expmap(x, manifold.unflatten(flat)))
 
     y, change = map(manifold.unflatten, directional_derivative(end, manifold.flatten(v), manifold.flatten(u)))
     return y, manifold.proju(y, change) if manifold.quotient else change

@@ -32,7 +32,7 @@ def expm1(a: Tensor, bound: float) -> Tensor:
     A Taylor polynomial with scaling and squaring. Fixing the work from ``bound`` makes it traceable and several times
     faster than ``torch.linalg.matrix_exp``; leaving out ``I`` keeps the digits of small steps.
     """
-    error = 6e-8 if a.dtype in (torch.float32, torch.complex64) else 2e-16
+    error = 6e-8 if a.dtype in (torch.float32, torch.complex64) else 1.1e-16
     plans = []
     for degree in range(2, 10):
         radius = (error * math.factorial(degree + 1)) ** (1 / (degree + 1))

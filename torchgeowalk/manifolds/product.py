@@ -112,7 +112,9 @@ class Product(Manifold):
 
     def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
         """Each factor's own product, so that Adam scales the factors separately."""
-        values = zip(self.parts, self._each("component_inner", x, u, u if v is None else v), self.unpack(u), strict=True)
+        values = zip(
+            self.parts, self._each("component_inner", x, u, u if v is None else v), self.unpack(u), strict=True
+        )
         return self._join([(value * (1 + 1j) if p.is_complex else value).expand_as(like) for p, value, like in values])
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:

@@ -97,10 +97,11 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
         return _symmetric(root @ root.mT), 0.0
 
     def dist(self, x: Tensor, y: Tensor, keepdim: bool = False) -> Tensor:
-        # Singular values of a ratio of factors: eigenvalues of a ratio of matrices would square its condition number.
-        ratio = torch.linalg.solve_triangular(linalg.cholesky(x), linalg.cholesky(y), upper=False)
-        distance = 2 * linalg.norm(torch.linalg.svdvals(ratio.nan_to_num(0, 0, 0)).log()).squeeze(-1)
-        return self._kept(distance, keepdim)
+        # Its singular values are 2 sinh(log(λ) / 2) for the eigenvalues λ of x⁻¹y, which keeps digits near and far.
+        half = torch.linalg.solve_triangular(linalg.cholesky(x), y - x, upper=False)
+        change = torch.linalg.solve_triangular(linalg.cholesky(y), half.mT, upper=False)
+        distance = 2 * linalg.norm((0.5 * torch.linalg.svdvals(change.nan_to_num(0, 0, 0))).asinh()).squeeze(-1)
+        return self._kept(torch.where(change.isfinite().all((-1, -2)), distance, math.inf), keepdim)
 
     def free_scales(self) -> list[float]:
         return [1.0] * self.n + [1 / math.sqrt(self.n)] * (self.dim - self.n)

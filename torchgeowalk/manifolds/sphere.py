@@ -22,6 +22,12 @@ def angle(x: Tensor, y: Tensor) -> Tensor:
     return 2 * torch.atan2(linalg.norm(x - y), linalg.norm(x + y)).squeeze(-1)
 
 
+def heading(x: Tensor, y: Tensor) -> Tensor:
+    """The velocity of the shortest great circle from ``x`` to ``y``."""
+    direction = (y - x) - x * (x * (y - x)).sum(-1, keepdim=True)
+    return direction * (angle(x, y).unsqueeze(-1) / linalg.norm(direction))
+
+
 class Sphere(geoopt.Sphere, Manifold):
     """Unit vectors ``(n,)``, so that ``Sphere(3)`` is S².
 
@@ -56,8 +62,7 @@ class Sphere(geoopt.Sphere, Manifold):
         return self._kept(angle(x, y), keepdim)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        direction = self.proju(x, y - x)
-        return direction * (angle(x, y).unsqueeze(-1) / linalg.norm(direction))
+        return heading(x, y)
 
     def uniform(self, z: Tensor) -> Tensor:
         return z / linalg.norm(z)

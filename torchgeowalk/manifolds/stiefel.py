@@ -10,7 +10,7 @@ from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.covers import Cover, FrameCover
 from torchgeowalk.manifolds.orthogonal import Orthogonal
-from torchgeowalk.manifolds.sphere import angle
+from torchgeowalk.manifolds.sphere import angle, heading
 
 
 def frame_geodesic(x: Tensor, v: Tensor, bound: float, turns: bool) -> tuple[Tensor, Tensor]:
@@ -61,6 +61,11 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self._kept(angle(x[..., 0], y[..., 0]), keepdim) if self.has_distance else super().dist(x, y)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        if not self.has_distance:
+            raise NotImplementedError(f"{self} has no closed-form logarithm.")
+        return heading(x[..., 0], y[..., 0]).unsqueeze(-1)
 
     def uniform(self, z: Tensor) -> Tensor:
         return linalg.qr(self.unflatten(z))[0]

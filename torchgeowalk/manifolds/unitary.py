@@ -57,6 +57,10 @@ class SpecialUnitary(Unitary):
     def translate(self, x: Tensor, a: Tensor, bound: float) -> Tensor:
         return self._unit_determinant(super().translate(x, a, bound))
 
+    def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
+        a = self.hat(c)  # shorter than c, which has a trace
+        return self.translate(x, a * self.time_in_reach(x, a), self.reach), 0.0
+
     def projx(self, x: Tensor) -> Tensor:
         return self._unit_determinant(super().projx(x))
 

@@ -12,14 +12,14 @@ from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.randomness import Randomness
 
 _PROBES = 32
-_LENGTHS = [0.25, 1.0, 2.0, 4.0, 16.0, 64.0, 256.0]
+_LENGTHS = [0.25, 1.0, 2.0, 4.0, 16.0, 64.0, 256.0, 1024.0]
 
 
 class Wrapped(Manifold):
     """The tangent Gaussian comes from ``inner`` and ``proju``, and the velocity from differentiating ``expmap``.
 
     ``expmap`` is tested on construction. If it is not the geodesic of the metric up to length 1, ``cannot_sample``
-    says why and steps follow ``retr``. Otherwise ``reach`` is the greatest length at which it passed.
+    says why and steps follow ``retr``. Otherwise ``reach`` is a length up to which it passed.
     """
 
     def __init__(self, source: geoopt.Manifold, shape: tuple[int, ...], point: Tensor | None = None) -> None:
@@ -73,7 +73,8 @@ class Wrapped(Manifold):
         raise ValueError(f"projx found no point of {self}. Give one, as in gw.from_geoopt(manifold, shape, point).")
 
     def _test_expmap(self, x: Tensor, v: Tensor, across: Tensor) -> str | None:
-        self.cannot_sample, self.exact, reach = None, True, 0.0
+        self.cannot_sample, self.exact = None, True
+        reach = travelled = 0.0
         for length in _LENGTHS:
             try:
                 errors = defects.geodesic_defects(self, x, v, across, length)
@@ -85,7 +86,10 @@ class Wrapped(Manifold):
                 problem = f"cannot be differentiated ({error})"
             if problem:
                 break
-            reach = length
+            reach, before = length, travelled
+            travelled = float(linalg.norm(self.flatten(self.expmap(x, length * v) - x)).mean())
+            if travelled < 1.1 * before:  # geodesics are coming back, so longer ones would only lose digits
+                break
         if reach < 1:
             return f"the expmap of {type(self.source).__name__} {problem}, so a walk on it would be biased"
         self.reach, self.longest_step = reach, reach / (2 * math.sqrt(self.dim))
@@ -106,7 +110,10 @@ class Wrapped(Manifold):
         return self._call("egrad2rgrad", x, u)
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._call("retr" if self.cannot_sample else "expmap", x, u)
+        # Many an expmap divides by the length of u, and so has no derivative at zero.
+        still = self.per_point((self.flatten(u) == 0).all(-1))
+        start, velocity = torch.where(still, x.detach(), x), torch.where(still, 0, u)
+        return torch.where(still, x + u, self._call("retr" if self.cannot_sample else "expmap", start, velocity))
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         return self._call("retr", x, u)
@@ -162,7 +169,7 @@ class Wrapped(Manifold):
         flat = self.flatten(v)
         end = directional_derivative(lambda u: self.flatten(self.expmap(x, self.unflatten(u))), flat, flat)
         y, w = map(self.unflatten, end)
-        return self.projx(y), self._finite(w, v)  # many an expmap has no derivative at zero
+        return self.projx(y), w
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
         v = self.gaussian(x, c)

@@ -1,0 +1,144 @@
+"""What must hold on every manifold."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from manifolds.table import ADAPTED, INTEGRATED, NATIVE, TABLE, both_dtypes, build
+
+import torchgeowalk as gw
+from torchgeowalk._geoopt import geoopt
+from torchgeowalk.randomness import Randomness
+from torchgeowalk.testing.manifold import some_points
+
+
+def points(manifold, n=6, dtype=torch.float64, device="cpu"):
+    random = Randomness(1, dtype, torch.device(device))
+    return some_points(manifold, random, n), random
+
+
+@both_dtypes
+@pytest.mark.parametrize("name", TABLE)
+def test_geometry(name, dtype):
+    tolerance = 1e-9 if dtype == torch.float64 else None
+    gw.testing.check_manifold(build(name), dtype=dtype, steps=20, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("name", ["sphere", "SO(3)", "SO(4)", "Stiefel(5, 2)", "Grassmann(4, 2)", "SU(3)", "CP2"])
+def test_a_step_removes_rounding_error(name):
+    """So drift cannot build up, however long the walk."""
+    manifold = build(name)
+    x, random = points(manifold)
+    y = x + 1e-6 * manifold.unflatten(random.normal(6, manifold.size))
+    z = 0.3 * random.normal(6, manifold.noise_size)
+    for end in (manifold.walk(y, z)[0], manifold.flow(y, manifold.gaussian(y, z))[0]):
+        torch.testing.assert_close(end, manifold.projx(end), atol=1e-9, rtol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in NATIVE | ADAPTED if build(name).has_distance and name != "subclass"])
+def test_distance_resolves_a_millionth_in_float32(name):
+    manifold = build(name)
+    x, random = points(manifold, 32, torch.float32)
+    z = random.normal(32, manifold.noise_size)
+    z = z * (1e-6 / manifold.norm(x, manifold.gaussian(x, z)))[:, None]
+    wide = manifold.projx(manifold.cast(x, torch.float64, x.device))
+    y = manifold.cast(manifold.walk(wide, z.double())[0], torch.float32, x.device)
+    assert manifold.dist(x, x).max() < 1e-7
+    assert (manifold.dist(x, y) - 1e-6).abs().median() < 1e-7
+
+
+@pytest.mark.parametrize("name", [name for name in NATIVE | ADAPTED if name not in ("subclass", "geoopt product")])
+def test_logmap_inverts_expmap(name):
+    manifold = build(name)
+    x, random = points(manifold)
+    v = 0.2 * manifold.gaussian(x, random.normal(6, manifold.noise_size))
+    if manifold.has_distance:
+        torch.testing.assert_close(manifold.logmap(x, manifold.expmap(x, v)), v)
+        torch.testing.assert_close(manifold.logmap(x, x), 0 * v)
+    else:
+        with pytest.raises(NotImplementedError):
+            manifold.dist(x, x)
+
+
+def hot_path(manifold, cover, x, z, q, c):
+    v = manifold.gaussian(x, z)
+    results = [*manifold.flow(x, v), *manifold.walk(x, z), manifold.components(x, v), manifold.features(x)]
+    if cover is not None:
+        moved = cover.move(q, c)
+        results += [*cover.lower(moved), cover.offset(q, moved), cover.log_jacobian(c), cover.components(q, moved)]
+        results.append(cover.center(q))
+    return results
+
+
+def hot_arguments(manifold, device="cpu"):
+    x = points(manifold, dtype=torch.float32)[0].to(device)
+    random, cover = Randomness(2, torch.float32, x.device), manifold.cover()
+    lifted = (cover.lift(x, random), 0.2 * random.normal(6, cover.dim)) if cover else (None, None)
+    return manifold, cover, x, 0.2 * random.normal(6, manifold.noise_size), *lifted
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_no_host_reads_or_stray_tensors(name):
+    results = hot_path(*hot_arguments(build(name), "meta"))
+    assert all(result.is_meta for result in results if isinstance(result, torch.Tensor))
+
+
+def assert_traceable(manifold):
+    torch.compiler.reset()
+    arguments = hot_arguments(manifold)
+    compiled = torch.compile(hot_path, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*arguments), hot_path(*arguments), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["pose", "Stiefel(5, 2)", "SU(2)", "Poincare", "power of SPD", "ring chart"])
+def test_traceable_in_one_graph(name):
+    assert_traceable(build(name))
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_copies_and_pickles(name):
+    manifold = build(name)
+    x, random = points(manifold)
+    z = 0.1 * random.normal(6, manifold.noise_size)
+    for twin in (copy.deepcopy(manifold), pickle.loads(pickle.dumps(manifold))):
+        assert repr(twin) == repr(manifold)
+        assert torch.equal(twin.walk(x, z)[0], manifold.walk(x, z)[0])
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_random_and_origin(name):
+    manifold, state = build(name), torch.get_rng_state()
+    x = manifold.random(2, 3, *manifold.shape, seed=0, dtype=torch.float64)
+    assert x.shape == (2, 3, *manifold.shape)
+    assert manifold.check_point_on_manifold(x) and manifold.check_point_on_manifold(manifold.origin())
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_parameter_under_geoopts_adam(name):
+    manifold = build(name)
+    x, random = points(manifold, 1)
+    goal = manifold.features(manifold.walk(x, 0.15 * random.normal(1, manifold.noise_size))[0])
+    parameter = geoopt.ManifoldParameter(x.clone(), manifold=manifold)
+    optimizer = geoopt.optim.RiemannianAdam([parameter], lr=0.02, betas=(0.5, 0.99), stabilize=10)
+    losses = []
+    for _ in range(30 if name in INTEGRATED else 60):
+        optimizer.zero_grad()
+        loss = ((manifold.features(parameter) - goal) ** 2).sum()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < 0.1 * losses[0]
+    assert manifold.check_point_on_manifold(parameter.detach())
+
+
+@pytest.mark.parametrize("name", ["sphere", "SO(3)", "Stiefel(5, 2)", "U(2)", "hyperbolic", "SPD", "pose", "linkage"])
+def test_accept_rounds_typed_points_and_refuses_others(name):
+    manifold = build(name)
+    x = points(manifold)[0]
+    typed = manifold.unflatten(manifold.flatten(x).round(decimals=4))
+    assert manifold.check_point_on_manifold(manifold.accept("init", typed), atol=1e-12, rtol=1e-12)
+    typed[4] *= -1.5
+    with pytest.raises(ValueError, match=r"init\[4\]"):
+        manifold.accept("init", typed)

@@ -1,0 +1,35 @@
+"""How a check fails."""
+
+import math
+
+import torch
+from torch import Tensor
+
+#: In standard errors. A right answer strays further once in 2e6 comparisons, and a check makes about a hundred.
+THRESHOLD = 5.0
+
+
+class Judge:
+    """Raises errors about one subject. ``tolerance`` is the error that counts as rounding."""
+
+    def __init__(self, subject: object, tolerance: float) -> None:
+        self.subject, self.tolerance = subject, tolerance
+
+    def require(self, name: str, holds: bool | Tensor, detail: str) -> None:
+        if not holds:
+            raise AssertionError(f"{self.subject} fails {name}: {detail}.")
+
+    def small(self, name: str, error: float, tolerance: float | None = None) -> None:
+        tolerance = tolerance or self.tolerance
+        self.require(name, error <= tolerance, f"the error is {error:.2g}, and may be at most {tolerance:.2g}")
+
+    def same_law(self, name: str, before: Tensor, after: Tensor) -> None:
+        """Compare the first two moments of statistics ``(n, k)`` of independent walkers, before and after a move."""
+        if before.shape[1] > 32:
+            chosen = torch.linspace(0, before.shape[1] - 1, 32, device=before.device).long()
+            before, after = before[:, chosen], after[:, chosen]
+        center = before.mean(0)
+        change = torch.cat([after - before, (after - center) ** 2 - (before - center) ** 2], -1)
+        error = change.std(0) / math.sqrt(len(change)) + self.tolerance * before.abs().max()
+        score = float((change.mean(0).abs() / error).max())
+        self.require(name, score <= THRESHOLD, f"a moment of the points moved by {score:.3g} standard errors")
