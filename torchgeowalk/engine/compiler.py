@@ -28,12 +28,19 @@ class Compiler:
         self.spent = 0.0
         self.traced: set[Any] = set()
 
-    def expect(self, steps: float, numbers: int, done: bool = False) -> None:
-        """Hear of steps over so many numbers, to come or ``done``. Compile if it will repay, or can no longer hurt."""
-        seconds = steps * (5e-5 + 1.5e-9 * numbers)
-        self.spent += seconds * done
-        if self.mode == "auto" and (self.spent > _NEGLIGIBLE or (seconds > _REPAYS and not done)):
-            self.active = True
+    @staticmethod
+    def estimate(steps: float, numbers: int) -> float:
+        """Seconds for eager steps of the walk on a population of so many numbers."""
+        return steps * (5e-5 + 1.5e-9 * numbers)
+
+    def expect(self, seconds: float) -> None:
+        """Hear of work to come, and compile if it will repay that."""
+        self.active |= self.mode == "auto" and seconds > _REPAYS
+
+    def spend(self, seconds: float) -> None:
+        """Hear of work done, and compile once that can no longer hurt."""
+        self.spent += seconds
+        self.active |= self.mode == "auto" and self.spent > _NEGLIGIBLE
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(self._run, function) if self.active else function

@@ -49,6 +49,11 @@ class Engine:
         self.stages = 0
 
     @property
+    def work(self) -> float:
+        """Seconds of moves so far, estimated from counts alone, so that a seed reproduces every choice."""
+        return self.compiler.spent
+
+    @property
     def out_of_time(self) -> bool:
         return time.monotonic() > self.deadline
 
@@ -85,14 +90,16 @@ class Engine:
         self.reshape(population)
         return population
 
-    def reshape(self, population: Population, centers: Tensor | None = None) -> None:
-        """Learn the target's shape from the walkers, each seen from its own of ``centers`` or from the common one."""
+    def reshape(self, population: Population) -> None:
+        """Learn the target's shape from the walkers."""
         target, state = population.target, population.state
         if isinstance(target.motion, Shaped):
             cover = target.motion.cover
             every = max(1, population.size[1] * population.size[2] // max(1024, 16 * cover.dim))
             q = state.position.flatten(1, 2)[:, ::every]
-            offsets = cover.offset(cover.center(q) if centers is None else centers.flatten(1, 2)[:, ::every], q)
+            modes = population.centers
+            centers = cover.center(q) if modes is None else modes[0, torch.cdist(q, modes).argmin(-1)]
+            offsets = cover.offset(centers, q)
             forces = None if state.force is None else state.force.flatten(1, 2)[:, ::every]
             population.target = target.but(motion=fit_shape(target.motion, offsets, forces))
         population.tuning = population.kernel.plan(population.target, population.tuning)
@@ -101,7 +108,7 @@ class Engine:
         """Take steps, and return each walker's mean acceptance and count of divergences."""
         kernel, target, state, tuning = population.kernel, population.target, population.state, population.tuning
         size = population.size
-        self.compiler.expect(steps * kernel.effort(tuning), state.position.numel(), done=True)
+        self.compiler.spend(Compiler.estimate(steps * kernel.effort(tuning), state.position.numel()))
         compile = compile and self.compiler.active and not target.manifold.is_complex
         jit = self.compiler if compile else lambda function: function
         accepted, divergent, taken = torch.zeros_like(state.energy), None, 0
@@ -121,6 +128,10 @@ class Engine:
                 tuning = kernel.tune(target, tuning, info)
             if self.out_of_time:
                 break
+        for crossing in population.crossings:
+            noise = crossing.noise(target, {}, self.random, 1, *size)
+            state = jit(_steps)(crossing, target, state, {}, noise)[0]
+            self.evaluations += size[1] * size[2]
         population.state, population.tuning = state, tuning
         return Info(accepted / max(taken, 1), divergent)
 

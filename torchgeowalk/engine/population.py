@@ -23,6 +23,10 @@ class Population:
     steps: int = 2
     #: Whether the walkers descend from exact draws through correct weights. If not, only mixing can vouch for them.
     weighted: bool = False
+    #: Kernels that cross between modes. Each takes one step at the end of every move.
+    crossings: tuple[Kernel, ...] = ()
+    #: Positions ``(1, k, size)`` of known modes. The shape is learned from each walker's offset from the nearest.
+    centers: Tensor | None = None
 
     @property
     def size(self) -> torch.Size:

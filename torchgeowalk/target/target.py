@@ -66,7 +66,7 @@ class Target:
 
     @property
     def problems(self) -> int:
-        return self.batch or 1
+        return len(self.beta)
 
     def but(self, **changes: Any) -> "Target":
         return replace(self, **changes)

@@ -1,0 +1,90 @@
+"""What a few evaluations reveal about a target. Each takes points ``(problems, islands, walkers, *shape)`` inside it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk.engine.engine import Engine
+from torchgeowalk.functions import Function, value_and_gradient
+from torchgeowalk.target import Target
+
+
+def _few(x: Tensor, count: int) -> Tensor:
+    x = x.flatten(1, 2)
+    return x[:, None, :: max(1, x.shape[1] // count)][:, :, :count]
+
+
+def _differentiable(function: Function, x: Tensor) -> bool:
+    try:
+        slope = value_and_gradient(lambda p: (function(p), ()), x)[1]
+    except (RuntimeError, TypeError):  # NumPy code, or an operator with no derivative; a true fault recurs without
+        return False
+    return bool((slope.isfinite() & (slope != 0)).any())
+
+
+def has_gradient(engine: Engine, target: Target, x: Tensor) -> bool:
+    """Whether autograd gives the function a gradient that is not all zero or NaN."""
+    x = _few(x, 4)
+    engine.evaluations += x.shape[2]
+    return _differentiable(target.values, x)
+
+
+def has_normals(target: Target, x: Tensor) -> bool:
+    region = target.region
+    return region is not None and region.has_levels and _differentiable(lambda p: region.levels(p).amax(-1), _few(x, 4))
+
+
+def _differ(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    """Where two sets of values differ by more than rounding can explain."""
+    finite = a.nan_to_num(0, 0, 0)
+    tolerance = 1e-2 * finite.std(correction=0) + 1e3 * torch.finfo(dtype).eps * finite.abs().mean().clamp_min(1)
+    return ((a - b).abs() > tolerance) | (a.isfinite() != b.isfinite())
+
+
+def check_invariance(engine: Engine, target: Target, x: Tensor) -> None:
+    """On a quotient, raise an error if the region or the function depends on the representative."""
+    manifold = target.manifold
+    if not manifold.quotient:
+        return
+    x = _few(x, 16)
+    other = manifold.regauge(x, engine.random.normal(*x.shape[:3], manifold.uniform_size))
+    name, changed = "The region", ~target.inside(other)
+    # Rounding alone can take a start on the boundary outside, but not a quarter of the points.
+    if changed.float().mean() < 0.2 and target.function is not None:
+        other = torch.where(manifold.per_point(changed), x, other)
+        engine.evaluations += 2 * x.shape[2]
+        name, changed = target.name, _differ(target.values(x), target.values(other), target.beta.dtype)
+    if changed.float().mean() >= 0.2:
+        raise ValueError(
+            f"{name} changes with the basis or phase that represents a point of {manifold}, for example at "
+            f"x = {checks.show(x[changed][0])}. Write it in terms of the projector x @ x.mH or of |<x, y>|, or use "
+            f"gw.Stiefel or gw.Sphere."
+        )
+
+
+def is_even(engine: Engine, target: Target, x: Tensor) -> bool:
+    """Whether the target seems to be the same at ``-x``."""
+    if not target.manifold.antipodal or target.manifold.quotient:
+        return False
+    x, plain = _few(x, 32), target.plain()
+    here, there = engine.evaluate(plain, x).energy, engine.evaluate(plain, -x, fallback=x).energy
+    return bool(((here - there).abs() < 1).float().mean() > 0.9)
+
+
+def rounding_noise(engine: Engine, target: Target, x: Tensor) -> float:
+    """How much rounding disturbs the tempered log density. Beyond some 0.05, the draws are not to be trusted."""
+    manifold, plain = target.manifold, target.plain()
+    x = _few(x, 256)
+    eps = torch.finfo(target.beta.dtype).eps
+    flat = manifold.flatten(x)
+    error = manifold.unflatten(flat * (0.5 * eps) * engine.random.normal(*flat.shape))
+    here, there = engine.evaluate(plain, x).energy, engine.evaluate(plain, x + error, fallback=x).energy
+    change = (target.beta * (there - here)).abs().nan_to_num(0, math.inf)
+    coarse = (target.beta * here).abs().nan_to_num(0, 0).mean() * torch.finfo(here.dtype).eps / 2
+    noise = change.clamp_max(1).mean() + coarse
+    if manifold.curvature is not None and manifold.curvature[0] < 0:  # far out, coordinates lose the geometry itself
+        blur = manifold.norm(x, manifold.proju(x, error)) * math.sqrt(-manifold.curvature[0])
+        noise = noise + blur.nan_to_num(1, 1).clamp_max(1).mean()
+    return float(noise)
