@@ -2,7 +2,9 @@
 
 from torchgeowalk import testing
 from torchgeowalk import kernels
+from torchgeowalk import schedules
 from torchgeowalk.regions import Ball, Polytope, Region, Sublevel
+from torchgeowalk.sampling import Estimate, Samples, sample
 
 from torchgeowalk.checks import ConvergenceWarning
 from torchgeowalk.functions import pointwise

@@ -1,0 +1,104 @@
+"""The objective as searches see it: counted, within a budget, and with a record of the best point."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchgeowalk.engine import Engine
+from torchgeowalk.target import Geodesics, Target
+
+
+class Finished(Exception):
+    """The run must end now. The argument is the name of the limit that it met."""
+
+
+class Scored(NamedTuple):
+    points: Tensor
+    #: ``inf`` outside the region, and where the objective is NaN.
+    values: Tensor
+    #: The gradient, in the frame of ``manifold.walk``.
+    slopes: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class _Frame(Geodesics):
+    def force(self, q: Tensor, gradient: Tensor) -> Tensor:
+        return self.manifold.components(q, gradient)
+
+
+def _score(target: Target, x: Tensor, steps: Tensor | None, home: Tensor | None, gradient: bool) -> Scored:
+    """For ``x`` of shape ``(n, *shape)``."""
+    if steps is not None:
+        x = target.manifold.walk(x, steps)[0]
+    state = target.evaluate(x[None, None], home, gradient)
+    return Scored(x, state.energy[0, 0], None if state.force is None else state.force[0, 0])
+
+
+class Objective:
+    """Scores points for a run. ``home`` is one point inside the region, which stands in for points outside it.
+
+    It raises ``Finished`` on reaching ``stop_below``, the engine's deadline or the ``budget`` of evaluations.
+    """
+
+    def __init__(
+        self, engine: Engine, target: Target, home: Tensor, budget: float = math.inf, stop_below: float | None = None
+    ) -> None:
+        manifold = target.manifold
+        self.engine, self.random, self.manifold, self.region = engine, engine.random, manifold, target.region
+        self.target = target.but(motion=_Frame(manifold), beta=target.beta.new_ones(1, 1, 1), reference=None)
+        self.home, self.budget, self.stop_below = home, budget, stop_below
+        #: The record.
+        self.point, self.value = home, math.inf
+        #: The most points in one call. The objective's own temporaries are unknown, and a CPU gains little beyond it.
+        self.width = max(1, min(256 if home.is_cpu else 2**14, 2**22 // manifold.size))
+
+    @property
+    def left(self) -> float:
+        return self.budget - self.engine.evaluations
+
+    def __call__(self, x: Tensor, steps: Tensor | None = None, gradient: bool = False) -> Scored:
+        """Score the points ``(n, *shape)``, or the ends of the ``steps (n, noise_size)`` from them."""
+        count = x.shape[0]
+        if count <= min(self.width, self.left):
+            return self._chunk(x, steps, gradient)
+        chunks, start = [], 0
+        while start < count:
+            if self.left < 1:
+                raise Finished("max_evaluations")
+            end = start + int(min(self.width, self.left))
+            chunks.append(self._chunk(x[start:end], None if steps is None else steps[start:end], gradient))
+            start = end
+        return Scored(*[torch.cat(parts) for parts in zip(*chunks, strict=True) if parts[0] is not None])
+
+    def _chunk(self, x: Tensor, steps: Tensor | None, gradient: bool) -> Scored:
+        engine, manifold = self.engine, self.manifold
+        home = None if self.region is None and manifold.compact else self.home
+        engine.evaluations += x.shape[0]
+        engine.compiler.spend(engine.compiler.estimate(1, x.numel()))
+        if engine.compiler.active and x.shape[0] > 1 and not manifold.is_complex:
+            # Populations grow and walkers retire, so one graph must serve every count.
+            x, steps = _any_count(x), None if steps is None else _any_count(steps)
+            scored = engine.compiler(_score)(self.target, x, steps, home, gradient)
+        else:
+            scored = _score(self.target, x, steps, home, gradient)
+        self.note(scored.points, scored.values)
+        return scored
+
+    def note(self, points: Tensor, values: Tensor) -> None:
+        """Keep the best of these ``(n, ...)``, if it is a record, and end the run if it is time."""
+        lowest = values.min().item()
+        if lowest < self.value:
+            self.point, self.value = points[values.argmin()], lowest
+        if self.stop_below is not None and self.value <= self.stop_below:
+            raise Finished("stop_below")
+        if self.engine.out_of_time:
+            raise Finished("max_seconds")
+
+
+def _any_count(x: Tensor) -> Tensor:
+    x = x.clone(memory_format=torch.contiguous_format)
+    torch._dynamo.mark_dynamic(x, 0)
+    return x
