@@ -3,6 +3,8 @@
 Each returns nothing, or raises an ``AssertionError`` that names the property that failed.
 """
 
+from torchgeowalk.testing.kernel import check_kernel
 from torchgeowalk.testing.manifold import check_manifold
+from torchgeowalk.testing.region import check_region
 
-__all__ = ["check_manifold"]
+__all__ = ["check_kernel", "check_manifold", "check_region"]

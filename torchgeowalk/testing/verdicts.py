@@ -30,6 +30,7 @@ class Judge:
             before, after = before[:, chosen], after[:, chosen]
         center = before.mean(0)
         change = torch.cat([after - before, (after - center) ** 2 - (before - center) ** 2], -1)
-        error = change.std(0) / math.sqrt(len(change)) + self.tolerance * before.abs().max()
-        score = float((change.mean(0).abs() / error).max())
+        rounding = 16 * torch.finfo(before.dtype).eps * before.abs().max()  # all that a constant statistic may move
+        score = float(((change.mean(0).abs() - rounding) / change.std(0).clamp_min(rounding)).max())
+        score *= math.sqrt(len(change))
         self.require(name, score <= THRESHOLD, f"a moment of the points moved by {score:.3g} standard errors")

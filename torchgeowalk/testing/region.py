@@ -1,0 +1,118 @@
+"""Everything that the kernels assume of a region."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import checks
+from torchgeowalk.manifolds import defects, linalg
+from torchgeowalk.randomness import Randomness
+from torchgeowalk.regions import Region
+from torchgeowalk.testing.manifold import some_points
+from torchgeowalk.testing.verdicts import Judge
+
+#: The share of points on which two ways to test membership may differ, by rounding at the boundary.
+_DISAGREEMENT = 2e-3
+
+
+def check_region(
+    region: Region,
+    init: Any = None,
+    *,
+    dtype: torch.dtype = torch.float64,
+    device: torch.device | str = "cpu",
+    draws: int = 4000,
+    seed: int = 0,
+) -> None:
+    """Test that ``region`` is a set with an interior, and that all it offers describes that same set.
+
+    Membership must depend on the point alone: not on chance, on the rest of the batch, or on a basis or phase. Levels,
+    walls, chords and proposals are tested where there are any. A small region needs ``init``, a point inside it.
+
+    >>> import torchgeowalk as gw
+    >>> check_region(gw.Ball(gw.Sphere(3), [0, 0, 1], radius=0.5))
+    """
+    if not isinstance(region, Region):
+        raise TypeError(f"region must be a gw.Region, got {region!r}.")
+    draws = checks.count("draws", draws, 100)
+    judge, random = Judge(region, defects.tolerance(dtype)), Randomness(seed, dtype, torch.device(device))
+    region = region.prepared(dtype, random.device, None)
+    manifold = region.manifold
+    x = _probes(region, init, random, judge, draws)
+    inside = region.contains(x)
+
+    def agree(name: str, other: Tensor, rows: slice = slice(None)) -> None:
+        share = float((other != inside[rows]).double().mean())
+        judge.require(name, share <= _DISAGREEMENT, f"membership changed for {share:.1%} of the points")
+
+    agree("determinism", region.contains(x))
+    agree("independence of the batch", region.contains(x.flip(0)).flip(0))
+    agree("independence of the batch", torch.cat([region.contains(point) for point in x[:64].split(1)]), slice(64))
+    if manifold.quotient:
+        other = manifold.regauge(x, random.normal(len(x), manifold.uniform_size))
+        agree("invariance under a change of basis or phase", region.contains(other))
+    if region.has_levels:
+        agree("levels", (region.levels(x).amax(-1) <= 0) & (inside if region.has_oracle else True))
+    if walls := region.walls():
+        cover = manifold.cover()
+        q = cover.lift(x, random) if cover else manifold.flatten(x)
+        agree("walls", (q @ walls[0].mT <= walls[1]).all(-1))
+    _check_chords(region, x[inside], random, judge)
+    _check_proposals(region, random, judge, draws)
+
+
+def _probes(region: Region, init: Any, random: Randomness, judge: Judge, draws: int) -> Tensor:
+    """Points on both sides of the boundary: steps of every length from points inside."""
+    manifold = region.manifold
+    given = [] if init is None else [manifold.accept("init", checks.tensor("init", init))]
+    known = [manifold.cast(x, random.dtype, random.device).reshape(-1, *manifold.shape) for x in given + region.hints()]
+    x = torch.cat([*known, some_points(manifold, random, draws)])
+    for _ in range(2):
+        x = x[region.contains(x)]
+        judge.require("interior", len(x) > 0, "none was found; if the region is small, give a point of it as init")
+        z = random.normal(draws, manifold.noise_size) * 10 ** (4.3 * random.uniform(draws, 1) - 4)
+        x = manifold.walk(x[random.integers(len(x), draws)], z / math.sqrt(manifold.dim))[0]
+    return x
+
+
+def _check_chords(region: Region, x: Tensor, random: Randomness, judge: Judge) -> None:
+    manifold = region.manifold
+    v = defects.unit_vectors(manifold, x, random.normal(len(x), manifold.noise_size))
+    if not (chord := region.chord(x, v)):
+        return
+    low, high = chord
+
+    def mostly(holds: Tensor, fault: str) -> None:
+        judge.require("chords", (~holds).double().mean() <= 10 * _DISAGREEMENT, fault)
+
+    def follow(time: Tensor) -> tuple[Tensor, Tensor]:
+        y, w = manifold.geodesic(x, manifold.per_point(time) * v, float(time.abs().max()))
+        return y, w / manifold.per_point(time)
+
+    mostly((low <= 0) & (high >= 0), "they do not hold their own starts")
+    bounded = (high - low).isfinite()
+    low, high = low.nan_to_num(-1, -1, -1), high.nan_to_num(1, 1, 1)
+    margin = 1e-3 * (high - low)
+    for end in (low - margin, high + margin):
+        mostly(~(bounded & region.contains(follow(end)[0])), "the region goes on beyond their ends")
+    time = low + (high - low) * random.uniform(len(x))
+    y, w = follow(time)
+    other_low, other_high = region.chord(y, w) or chord
+    same = torch.maximum((other_low + time - low).abs(), (other_high + time - high).abs()) <= 10 * margin
+    mostly(same | ~(bounded & region.contains(y)), "another point of a chord sees a different one")
+
+
+def _check_proposals(region: Region, random: Randomness, judge: Judge, draws: int) -> None:
+    manifold = region.manifold
+    if not (proposed := region.propose(random, 4 * draws)):
+        return
+    x = y = proposed[0][proposed[1] & region.contains(proposed[0])]
+    if len(x) < 100:
+        return
+    step = linalg.norm(manifold.flatten(x).std(0)) / manifold.dim
+    for _ in range(20):
+        moved = manifold.walk(y, step * random.normal(len(x), manifold.noise_size))[0]
+        y = torch.where(manifold.per_point(region.contains(moved)), moved, y)
+    judge.same_law("uniformity of proposals", manifold.features(x), manifold.features(y))
