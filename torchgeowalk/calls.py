@@ -100,7 +100,7 @@ def _space(space: Any, init: Tensor | None) -> tuple[Manifold, Region | None]:
             f"geoopt's {space} does not know the shape of its points. Give one point as init, or pass "
             f"gw.from_geoopt(manifold, shape)."
         )
-    return from_geoopt(space, tuple(init.shape)), None
+    return from_geoopt(space, tuple(init.shape), init), None
 
 
 def _starts(target: Target, init: Tensor) -> Tensor:

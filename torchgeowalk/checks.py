@@ -51,7 +51,7 @@ def tensor(name: str, value: Any) -> Tensor:
         value = torch.stack(list(value))
     if not isinstance(value, Tensor):
         try:
-            value = torch.from_numpy(numpy.array(value) + 0.0)
+            value = torch.from_numpy(numpy.array(numpy.asarray(value) + 0.0))
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be a tensor, an array or a list of numbers, got {value!r}.") from error
     if not (value.is_floating_point() or value.is_complex()):

@@ -21,7 +21,9 @@ def hot_target(target: Target, init: Tensor | None) -> Target:
     """The target at infinite temperature, with a reference law if the uniform one is not at hand."""
     manifold, region = target.manifold, target.region
     target = target.plain().but(beta=torch.full_like(target.beta, HOT))
-    if manifold.log_volume not in (None, math.inf) or any(isinstance(p, Ball) for p in getattr(region, "parts", [region])):
+    if manifold.log_volume not in (None, math.inf) or any(
+        isinstance(p, Ball) for p in getattr(region, "parts", [region])
+    ):
         return target
     return target.but(reference=Reference.around(manifold, _seeds(target) if init is None else init))
 
@@ -76,7 +78,9 @@ def exact_draws(engine: Engine, target: Target, count: int, patience: float, sea
         needed = tried * count / (have + 3 * math.sqrt(have) + 3)
         if needed > patience and (have or tried >= search):
             break
-        size = count if not tried else min(largest, 4 * tried, math.ceil(1.2 * (count - have + 4) * tried / max(have, 1)))
+        size = (
+            count if not tried else min(largest, 4 * tried, math.ceil(1.2 * (count - have + 4) * tried / max(have, 1)))
+        )
         drawn = _propose(engine, target, size)
         if drawn is None:
             break

@@ -1,0 +1,121 @@
+"""Finding a density's separate modes, and fitting the moves that cross between them.
+
+Tempering alone starves a narrow mode: while it is hot, the mode's share is that of its small volume, and by the time
+its height counts, no walker can get in. A search by descent finds such a mode, and jumps then give it its weight.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchgeowalk.engine import Engine, Population
+from torchgeowalk.engine.choice import tune_step
+from torchgeowalk.engine.mixing import advance
+from torchgeowalk.engine.start import exact_draws, scatter
+from torchgeowalk.kernels.crossings import Jump
+from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.search.descent import descend
+from torchgeowalk.target import Shaped, Target
+
+MOST_MODES = 32
+
+
+def _scouts(engine: Engine, target: Target, hot: Target, count: int) -> Tensor:
+    """Of many draws of the reference law, the lowest, and the steepest: a narrow mode shows first in its slopes."""
+    x = exact_draws(engine, hot.but(function=None), count, 4 * count)
+    if len(x) < 512:
+        return x
+    energies, slopes = [], []
+    for chunk in x.split(4096):
+        state = engine.evaluate(target, chunk[None, None], gradient=True)
+        energies.append(state.energy[0, 0])
+        slopes.append(target.manifold.inner(chunk, state.force[0, 0]))  # type: ignore[index]
+    ranks = torch.cat([torch.arange(48.0), 48 * (len(x) / 48 / 4) ** torch.linspace(0, 1, 112)]).long().to(x.device)
+    steepest, lowest = torch.cat(slopes).argsort(descending=True)[ranks], torch.cat(energies).argsort()[ranks[::3]]
+    return x[torch.cat([steepest, lowest])]
+
+
+def find_modes(
+    engine: Engine, population: Population, hot: Target, init: Tensor | None, scouts: int, even: bool
+) -> tuple[Tensor, bool]:
+    """One point ``(k, *shape)`` in each mode, and whether any of them holds no walker."""
+    target = population.target.plain()
+    walkers = population.state.point.flatten(0, 2)
+    walkers = walkers[:: max(1, len(walkers) // 64)]
+    x = torch.cat([walkers, *([] if init is None else [init[0, :: max(1, init.shape[1] // 32)]])])
+    sloped = target.function is not None and population.kernel.uses_gradient
+    if sloped:
+        x = torch.cat([x, _scouts(engine, target, hot, scouts)])
+    energies = engine.evaluate(target, x[None, None]).energy[0, 0]
+    x, energies = x[energies.isfinite()], energies[energies.isfinite()]
+    typical = energies[: len(walkers)].max()
+    if sloped:
+        ends, energies = descend(engine, target, x[None, None], 30)
+        x, energies = ends[0, 0], energies[0, 0]
+    held = torch.arange(len(x), device=x.device) < len(walkers)
+    # A mode whose very peak is well below every walker would need to be vastly wider to matter.
+    left = held | (energies < typical + 5 + 2 * target.manifold.dim)
+    modes, missed = [], False
+    while left.any() and len(modes) < MOST_MODES:
+        index = left.nonzero()[:, 0]
+        peak = index[energies[index].argmin()]
+        joined = _joined(engine, target, x[peak], x[index], energies[index])
+        if even:
+            joined |= _joined(engine, target, -x[peak], x[index], energies[index])
+        joined |= index == peak
+        modes.append(x[peak])
+        missed |= not held[index[joined]].any()
+        left[index[joined]] = False
+    return torch.stack(modes), missed
+
+
+def _joined(engine: Engine, target: Target, peak: Tensor, x: Tensor, energies: Tensor) -> Tensor:
+    """Whether the way from ``peak`` to each of the higher points ``x`` crosses no ridge."""
+    cover = target.manifold.cover()
+    assert cover is not None
+    start, end = cover.lift(peak.expand_as(x), engine.random), cover.lift(x, engine.random)
+    if target.manifold.quotient:
+        end = _aligned(engine, cover, start, x)
+    shares = start.new_tensor([0.15, 0.35, 0.5, 0.75]).view(4, 1, 1)
+    way = cover.lower(cover.move(start.expand(4, -1, -1), shares * cover.offset(start, end)))[0]
+    heights = engine.evaluate(target, way[None], fallback=x.expand_as(way)[None]).energy[0]
+    return heights.amax(0) <= energies + 2
+
+
+def _aligned(engine: Engine, cover: Cover, start: Tensor, x: Tensor) -> Tensor:
+    """Of several lifts of each point, the nearest to ``start``."""
+    lifts = cover.lift(x.expand(16, *x.shape), engine.random)
+    return lifts.take_along_dim((lifts - start).norm(dim=-1, keepdim=True).argmin(0, keepdim=True), 0)[0]
+
+
+def fit_jump(engine: Engine, population: Population, modes: Tensor) -> tuple[Jump, Tensor]:
+    """The jump between the modes, and each one's share of the mass if it were Gaussian in the cover."""
+    target = population.target
+    assert isinstance(target.motion, Shaped)
+    cover, k = target.motion.cover, len(modes)
+    walkers = max(4 * cover.dim, min(max(128, cover.dim**2 // 2), 8192 // k))
+    # Each mode is a problem of its own, with its own tuning.
+    target = target.but(beta=target.beta.expand(k, 1, 1))
+    x = scatter(engine, target.plain(), modes[:, None, None].expand(k, 1, walkers, *modes.shape[1:]))
+    local = engine.populate(target, population.kernel, x)
+    tune_step(engine, local)
+    positions, potentials = [], []
+    for _ in range(7):
+        advance(engine, local)
+        positions.append(local.state.position[:, 0])
+        potentials.append(local.target.potential(local.state)[:, 0])
+    q, potential = torch.cat(positions[3:], 1), torch.cat(potentials[3:], 1)
+    centers = cover.center(q)
+    offsets = cover.offset(centers, q).double()
+    covariance = offsets.mT @ offsets / q.shape[1]
+    covariance = (1 + 1 / cover.dim) * covariance + torch.diag_embed(
+        1e-9 * covariance.diagonal(dim1=-2, dim2=-1) + 1e-60
+    )
+    roots = torch.linalg.cholesky(covariance)
+    log_masses = roots.diagonal(dim1=-2, dim2=-1).log().sum(-1) - (potential - cover.log_jacobian(offsets)).mean(-1)
+    shares = log_masses.nan_to_num(-math.inf).softmax(0).to(q.dtype)
+    keep = shares > 1e-7
+    log_weights = (0.8 * shares[keep] + 0.2 / keep.sum()).log()
+    parts = (centers[keep, 0], roots[keep].to(q.dtype), torch.linalg.inv(roots[keep]).to(q.dtype))
+    return Jump(cover, *parts, log_weights), shares[keep]
