@@ -7,7 +7,7 @@ from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.covers import Cover, FrameCover
-from torchgeowalk.manifolds.stiefel import frame_geodesic
+from torchgeowalk.manifolds.stiefel import frame_geodesic, frame_walk
 
 
 def projector_entries(x: Tensor) -> Tensor:
@@ -44,8 +44,7 @@ class Grassmann(Manifold):
         return y, self.proju(y, w)
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
-        v = self.gaussian(x, c)
-        return frame_geodesic(x, self.time_in_reach(x, v) * v, self.reach, turns=False)[0], 0.0
+        return frame_walk(self, x, c, turns=False), 0.0
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         sines, cosines = torch.linalg.svdvals(self.proju(x, y - x)), torch.linalg.svdvals(x.mT @ y)

@@ -44,7 +44,8 @@ class MatrixGroup(Manifold):
 
     def translate(self, x: Tensor, a: Tensor, bound: float) -> Tensor:
         """``x @ exp(a)`` for ``a`` in the Lie algebra."""
-        return linalg.reorthonormalize(x + x @ linalg.expm1(a, bound * (math.sqrt(2) if self.is_complex else 1)))
+        change = linalg.skew_expm1(a, bound * (math.sqrt(2) if self.is_complex else 1))
+        return linalg.reorthonormalize(x + linalg.matmul(x, change))
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
         return self.weight * super().inner(x, u, v, keepdim=keepdim)

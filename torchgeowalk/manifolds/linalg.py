@@ -48,6 +48,15 @@ def expm1(a: Tensor, bound: float) -> Tensor:
     return result.reshape(a.shape)
 
 
+def skew_expm1(a: Tensor, bound: float) -> Tensor:
+    """:func:`expm1` of skew-Hermitian matrices. Real ones up to 3 x 3 have Rodrigues' formula, and need no bound."""
+    if a.shape[-1] > 3 or a.is_complex():
+        return expm1(a, bound)
+    half = norm(a.flatten(-2)).unsqueeze(-1) / math.sqrt(8)
+    sinc = half.sin() / half
+    return sinc * half.cos() * a + 0.5 * sinc * sinc * matmul(a, a)
+
+
 def reorthonormalize(x: Tensor) -> Tensor:
     """One Newton-Schulz step, which squares the error of nearly orthonormal columns, so rounding cannot build up."""
     return x + matmul(x, 0.5 * (eye(x) - matmul(x.mH, x)))

@@ -20,14 +20,6 @@ class _RealGroup(MatrixGroup):
         if n <= 3:
             self.reach = math.inf
 
-    def translate(self, x: Tensor, a: Tensor, bound: float) -> Tensor:
-        if self.n > 3:
-            return super().translate(x, a, bound)
-        half = linalg.norm(a.flatten(-2)).unsqueeze(-1) / math.sqrt(8)  # Rodrigues' formula
-        sinc = half.sin() / half
-        change = sinc * half.cos() * a + 0.5 * sinc * sinc * linalg.matmul(a, a)
-        return linalg.reorthonormalize(x + linalg.matmul(x, change))
-
 
 class SpecialOrthogonal(_RealGroup):
     """Rotations ``(n, n)`` with the metric tr(AᵀB)/2, so that distance on SO(3) is the angle of rotation."""

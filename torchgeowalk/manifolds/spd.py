@@ -93,8 +93,8 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
         factor = linalg.cholesky(x)
         a = self._hat(0.5 * linalg.shorten(c, self.reach))
-        root = factor + factor @ linalg.expm1(a, self.reach / 2)
-        return _symmetric(root @ root.mT), 0.0
+        root = factor + linalg.matmul(factor, linalg.expm1(a, self.reach / 2))
+        return _symmetric(linalg.matmul(root, root.mT)), 0.0
 
     def dist(self, x: Tensor, y: Tensor, keepdim: bool = False) -> Tensor:
         # Its singular values are 2 sinh(log(λ) / 2) for the eigenvalues λ of x⁻¹y, which keeps digits near and far.

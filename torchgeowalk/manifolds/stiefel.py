@@ -13,20 +13,38 @@ from torchgeowalk.manifolds.orthogonal import Orthogonal
 from torchgeowalk.manifolds.sphere import angle, heading
 
 
-def frame_geodesic(x: Tensor, v: Tensor, bound: float, turns: bool) -> tuple[Tensor, Tensor]:
-    """After Edelman, Arias and Smith (1998), in O(np) memory. ``turns`` says whether ``xᵀv`` can be nonzero."""
-    p = x.shape[-1]
+def _frame_change(x: Tensor, v: Tensor, bound: float, turns: bool, columns: int) -> Tensor:
+    """The first columns of the ``D`` with ``[y, w] = [x, v] (I + D)``, after Edelman, Arias and Smith (1998).
+
+    It is ``(2p, 2p)``, so memory is O(np). ``turns`` says whether ``xᵀv`` can be nonzero.
+    """
     square = v.mT @ v
     turn = x.mT @ v if turns else torch.zeros_like(square)
     block = torch.cat([torch.cat([turn, -square], -1), torch.cat([linalg.eye(x).expand_as(turn), turn], -1)], -2)
     # The block is not normal, which costs the series one order: hence the margin for short steps.
-    change = linalg.expm1(block, (2 * bound if turns else bound) + 0.1)
-    pair = torch.cat([x, v], -1)
-    y, w = (pair + pair @ change).split(p, -1)
-    if turns:
-        back = linalg.eye(x) + linalg.expm1(-turn, bound)
-        y, w = y @ back, w @ back
-    return linalg.reorthonormalize(y), w
+    change = linalg.expm1(block, (math.sqrt(2) * bound if turns else bound) + 0.1)[..., :columns]
+    if not turns:
+        return change
+    back = linalg.skew_expm1(0.5 * (turn.mT - turn), bound / math.sqrt(2))
+    whole = change + linalg.eye(block)[:, :columns]
+    return change + linalg.matmul(whole.reshape(*back.shape[:-2], -1, x.shape[-1]), back).reshape(change.shape)
+
+
+def _combine(x: Tensor, v: Tensor, change: Tensor) -> Tensor:
+    top, bottom = change.chunk(2, -2)
+    return linalg.matmul(x, top) + linalg.matmul(v, bottom)
+
+
+def frame_geodesic(x: Tensor, v: Tensor, bound: float, turns: bool) -> tuple[Tensor, Tensor]:
+    moved, turned = _combine(x, v, _frame_change(x, v, bound, turns, 2 * x.shape[-1])).chunk(2, -1)
+    return linalg.reorthonormalize(x + moved), v + turned
+
+
+def frame_walk(manifold: Manifold, x: Tensor, c: Tensor, turns: bool) -> Tensor:
+    """``walk``, without the work of finding the velocity."""
+    v = manifold.gaussian(x, c)
+    v = manifold.time_in_reach(x, v) * v
+    return linalg.reorthonormalize(x + _combine(x, v, _frame_change(x, v, manifold.reach, turns, x.shape[-1])))
 
 
 class Stiefel(geoopt.EuclideanStiefel, Manifold):
@@ -56,8 +74,7 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
         return y, self.proju(y, w)
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
-        v = self.gaussian(x, c)
-        return frame_geodesic(x, self.time_in_reach(x, v) * v, self.reach, turns=True)[0], 0.0
+        return frame_walk(self, x, c, turns=True), 0.0
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self._kept(angle(x[..., 0], y[..., 0]), keepdim) if self.has_distance else super().dist(x, y)
