@@ -7,6 +7,7 @@ from torchgeowalk.regions import Ball, Polytope, Region, Sublevel
 from torchgeowalk.sampling import Estimate, Samples, sample
 
 from torchgeowalk.checks import ConvergenceWarning
+from torchgeowalk.annealing import Minimum, anneal
 from torchgeowalk.functions import pointwise
 from torchgeowalk.manifolds import (
     SPD,

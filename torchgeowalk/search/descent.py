@@ -90,11 +90,11 @@ class Descent:
         now["t"] = torch.where(low > 0, torch.minimum(4 * low, low.lerp(high.clamp_max(1e30), 0.5)), t * shrink)
         self._aim(taken)
 
-    def stage(self, bar: Tensor | float = math.inf, tolerance: float = 0.0) -> None:
+    def stage(self, bar: Tensor | float = math.inf, record: float = math.inf, tolerance: float = 0.0) -> None:
         """Make some trials, then retire the walkers that have settled, or cannot hope to get below ``bar``.
 
-        ``bar`` is a number or one for each walker. A walker that is no more than ``tolerance`` below it stops when
-        it has less than that to gain. Others go on to the precision of the dtype.
+        ``bar`` is a number or one for each walker. A walker that beats ``record`` by more than ``tolerance`` goes on
+        to the precision of the dtype. The others stop when they have less than ``tolerance`` to gain.
         """
         now, active = self.now, self.active
         before = self._merit()
@@ -118,7 +118,7 @@ class Descent:
         self.points[active], self.values[active], self.pace[active] = now["x"], f, pace
         hope = pace * (4 + self.stages)
         gap = f - (bar[active] if isinstance(bar, Tensor) else bar)
-        done = settled | (gap > hope + tolerance) | ((hope < tolerance) & (gap > -tolerance)) | ~f.isfinite()
+        done = settled | (gap > hope + tolerance) | ((hope < tolerance) & (f > record - tolerance)) | ~f.isfinite()
         if done.any():
             index = (~done).nonzero().squeeze(1)
             self.active, self.now = active[index], {name: part[index] for name, part in now.items()}
@@ -127,6 +127,11 @@ class Descent:
     def _merit(self) -> Tensor:
         now = self.now
         return (now["f"] + now["weight"] * now["wall"] if self.barrier else now["f"]).flatten()
+
+    @property
+    def slack(self) -> Tensor:
+        """How much further each walker might fall."""
+        return 4 * self.pace
 
     @property
     def finished(self) -> bool:

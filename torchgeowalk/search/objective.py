@@ -52,6 +52,8 @@ class Objective:
         self.home, self.budget, self.stop_below = home, budget, stop_below
         #: The record.
         self.point, self.value = home, math.inf
+        #: How many of the evaluations had a gradient.
+        self.gradients = 0
         #: The most points in one call. The objective's own temporaries are unknown, and a CPU gains little beyond it.
         self.width = max(1, min(256 if home.is_cpu else 2**14, 2**22 // manifold.size))
 
@@ -77,6 +79,7 @@ class Objective:
         engine, manifold = self.engine, self.manifold
         home = None if self.region is None and manifold.compact else self.home
         engine.evaluations += x.shape[0]
+        self.gradients += x.shape[0] * gradient
         engine.compiler.spend(engine.compiler.estimate(1, x.numel()))
         if engine.compiler.active and x.shape[0] > 1 and not manifold.is_complex:
             # Populations grow and walkers retire, so one graph must serve every count.
