@@ -69,7 +69,10 @@ class Stereographic(Coordinates):
         return torch.where(time < 0, (y[..., 1:] ** 2).sum(-1, keepdim=True) / (1 + time.abs()), 1 + time)
 
     def down(self, y: Tensor) -> Tensor:
-        return self.unit * y[..., 1:] / self._denominator(y)
+        denominator = self._denominator(y)
+        if self.sign < 0:  # 1 - |x|² is 2 / denominator; beyond this, x would round onto the ball's rim
+            denominator = torch.where(denominator * torch.finfo(y.dtype).eps < 0.25, denominator, math.nan)
+        return self.unit * y[..., 1:] / denominator
 
     def push_up(self, x: Tensor, u: Tensor) -> Tensor:
         p, u = x / self.unit, u / self.unit

@@ -63,12 +63,12 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
         return torch.where(linalg.cholesky(_symmetric(x)).isnan(), super().projx(x), _symmetric(x))
 
     def accept(self, name: str, x: Tensor) -> Tensor:
-        x = super().accept(name, x)
-        singular = torch.linalg.cholesky_ex(x.detach())[1] != 0
-        if not x.is_meta and singular.any():
-            index = singular.nonzero()[0].tolist()
-            raise ValueError(f"{name}{index or ''} is singular, so not on {self}. Add a multiple of the identity.")
-        return x
+        accepted = super().accept(name, x)
+        bad = torch.linalg.cholesky_ex(_symmetric(x.detach()))[1] != 0
+        if not x.is_meta and bad.any():
+            index = bad.nonzero()[0].tolist()
+            raise ValueError(f"{name}{index or ''} is singular or indefinite, so not on {self}. Add to its diagonal.")
+        return accepted
 
     def gaussian(self, x: Tensor, z: Tensor) -> Tensor:
         factor = linalg.cholesky(x)
