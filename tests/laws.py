@@ -164,3 +164,8 @@ LAWS = [
     far_modes,
     hyperbolic,
 ]
+
+
+def wide_bingham(dtype):
+    scales = torch.linspace(0, 300, 50, dtype=dtype)
+    return gw.Sphere(50), lambda x: (x * x) @ scales, lambda x: x[:, -1] ** 2, 0.6100

@@ -28,9 +28,11 @@ class Call:
     engine: Engine
     #: At ``beta = 1``, with positions that are points.
     target: Target
-    #: The user's starts as ``(1, n, *shape)``, each on the manifold and inside the region.
+    #: The user's starts as ``(problems, n, *shape)``, each on the manifold and inside the region.
     init: Tensor | None
     walkers: int | None
+    #: As the user gave it, with its gradients.
+    region: Region | None
 
 
 @contextlib.contextmanager
@@ -50,9 +52,11 @@ def open_call(
     writer: Any,
     max_seconds: float | None,
     settings: dict[str, Any],
+    batch: int | None = None,
 ) -> Iterator[Call]:
     """Inside, gradients and autocast are off. ``settings`` are the call's own options, for the log."""
-    sampling = name == "sample"
+    sampling = name != "anneal"
+    batch = None if batch is None else checks.count("batch", batch)
     if function is not None or not sampling:
         checks.function("log_prob" if sampling else "objective", function)
     if kernel is not None and not isinstance(kernel, Kernel):
@@ -69,11 +73,15 @@ def open_call(
     device = torch.device(device or (manifold.device if like is None else like.device) or torch.get_default_device())
     walkers = None if walkers is None else checks.count("walkers", walkers)
     # The population, its proposal, their noise and the temporaries of a step.
-    require_memory(f"walkers={walkers}", 12 * (walkers or 1) * manifold.size * dtype.itemsize, device)
+    require_memory(
+        f"walkers={walkers}" + (f" with batch={batch}" if batch else ""),
+        12 * (batch or 1) * (walkers or 64) * manifold.size * dtype.itemsize,
+        device,
+    )
     max_seconds = None if max_seconds is None else checks.positive("max_seconds", max_seconds)
-    region = region and region.prepared(dtype, device, None)
-    beta = torch.ones(1, 1, 1, dtype=dtype, device=device)
-    target = Target(manifold, region, function, sampling, None, Geodesics(manifold), beta)
+    region = region and region.prepared(dtype, device, batch)
+    beta = torch.ones(batch or 1, 1, 1, dtype=dtype, device=device)
+    target = Target(manifold, region, function, sampling, batch, Geodesics(manifold), beta)
     engine = Engine(Randomness(seed, dtype, device), compile, max_seconds)
     with contextlib.ExitStack() as stack:
         for context in (torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False)):
@@ -85,7 +93,7 @@ def open_call(
             observers.append(TensorBoardLog(writer, {**described, "dtype": dtype, **settings}))
         for observer in observers:
             engine.observers.append(stack.enter_context(contextlib.closing(observer)))
-        yield Call(engine, target, starts, walkers)
+        yield Call(engine, target, starts, walkers, space if region else None)
 
 
 def _space(space: Any, init: Tensor | None) -> tuple[Manifold, Region | None]:
@@ -108,17 +116,21 @@ def _starts(target: Target, init: Tensor) -> Tensor:
     if init.is_complex() and not manifold.is_complex:
         raise TypeError(f"init is complex, but the points of {manifold} are real.")
     x = manifold.accept("init", manifold.cast(init, target.beta.dtype, target.beta.device).clone())
-    x = x.reshape(1, -1, *manifold.shape)
-    if not x.shape[1]:
+    own = target.batch is not None and x.ndim > manifold.ndim
+    if own and len(x) != target.batch:
+        raise ValueError(f"With batch={target.batch}, init must be one point or lead with that axis; got {x.shape}.")
+    if not x.numel():
         raise ValueError("init holds no points. Give at least one, or leave it out.")
-    outside = (~target.inside(x))[0].nonzero()
-    if len(outside):
-        index = int(outside[0])
+    starts = x.reshape(len(x) if own else 1, -1, *manifold.shape).expand(target.problems, -1, *manifold.shape)
+    inside = target.inside(starts)
+    if not inside.all():
+        problem, start = (~inside).nonzero()[0].tolist()
+        index = [problem] * own + [start] * (starts.shape[1] > 1)
         raise ValueError(
-            f"init{[index] if x.shape[1] > 1 else ''} = {checks.show(x[0, index])} is outside {target.region}. "
+            f"init{index or ''} = {checks.show(starts[problem, start])} is outside {target.region}. "
             f"Give points inside, or leave init out."
         )
-    return x
+    return starts
 
 
 def require_memory(request: str, size: float, device: torch.device) -> None:

@@ -11,6 +11,7 @@ from torchgeowalk.engine.mixing import Watch, advance
 from torchgeowalk.engine.population import Population
 from torchgeowalk.engine.probes import has_gradient, has_normals
 from torchgeowalk.kernels import GeodesicWalk, Hamiltonian, Kernel
+from torchgeowalk.kernels.walk import AxisWalk
 from torchgeowalk.target import Shaped, Target
 
 
@@ -29,8 +30,8 @@ def _price(engine: Engine, population: Population) -> float:
     """The work for one effective sample of the slower statistics, measured over half a stage."""
     watch, steps = Watch(population), max(1, population.steps // 2)
     engine.move(population, steps, compile=False)
-    memories = watch.memories().clamp(0, 1 - 1e-6)
-    times = ((1 + memories) / (1 - memories)).double().pow(3).mean() ** (1 / 3)
+    memories = watch.memories().mean(0).clamp(0, 1 - 1e-6)
+    times = ((1 + memories) / (1 - memories)).double().pow(6).mean() ** (1 / 6)
     return float(times) * (steps * population.kernel.effort(population.tuning) + 3 * len(population.crossings))
 
 
@@ -69,11 +70,13 @@ def choose(engine: Engine, population: Population, free: bool) -> Population:
     if target.manifold.cover() is not None and target.manifold.exact:
         shaped = not isinstance(target.motion, Shaped)
         others.append(Hamiltonian(shaped) if kernel.uses_gradient else GeodesicWalk(shaped=shaped))
+        others.append(AxisWalk(shaped=True))
     best = population
     for other in others:
         rival = engine.populate(target, other, best.state.point)
         rival = replace(rival, weighted=population.weighted, crossings=population.crossings)
         tune_step(engine, rival)
+        rival.steps = min(rival.steps, population.steps)
         advance(engine, rival)
         if (trial := _climb(engine, rival)) < 0.8 * price:
             best, price = rival, trial

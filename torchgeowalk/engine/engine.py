@@ -15,7 +15,7 @@ from torchgeowalk.kernels import Info, Kernel
 from torchgeowalk.kernels.base import Noise, Tuning
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.report import Observer, Report
-from torchgeowalk.target import Geodesics, Motion, Shaped, State, Target, fit_shape
+from torchgeowalk.target import FittedReference, Geodesics, Motion, Shaped, State, Target, fit_shape
 
 #: Picks the next target, and gives the log weights that take the walkers there (``None`` if they are all equal).
 Path = Callable[[Population], tuple[Target, Tensor | None]]
@@ -85,8 +85,9 @@ class Engine:
         guess = min(motion.longest_step, manifold.dim ** (-0.25 if kernel.uses_gradient else -0.5))
         step = target.beta.new_full((target.problems, x.shape[1] if alone else 1, 1), guess)
         target = target.but(motion=motion)
-        state = self.evaluate(target, motion.lift(x, self.random), gradient=kernel.uses_gradient)
+        state = self.evaluate(target, motion.lift(x, self.random), x, gradient=kernel.uses_gradient)
         population = Population(target, kernel, state, kernel.start(target, step))
+        population.steps = 2 if kernel.uses_gradient else 2 * min(manifold.dim + 1, 50)
         self.reshape(population)
         return population
 
@@ -112,6 +113,7 @@ class Engine:
         compile = compile and self.compiler.active and not target.manifold.is_complex
         jit = self.compiler if compile else lambda function: function
         accepted, divergent, taken = torch.zeros_like(state.energy), None, 0
+        crossed, interval = 0, 1 if kernel.uses_gradient else max(FUSED, target.manifold.dim)
         while taken < steps:
             count = FUSED if compile and not (tune or kernel.compiles_in_pieces) and steps - taken >= FUSED else 1
             noise = kernel.noise(target, tuning, self.random, count, *size)
@@ -126,12 +128,14 @@ class Engine:
                 divergent = info.divergent.int() if divergent is None else divergent + info.divergent
             if tune:
                 tuning = kernel.tune(target, tuning, info)
+            if taken == steps or taken - crossed >= interval:
+                crossed = taken
+                for crossing in population.crossings:
+                    noise = crossing.noise(target, {}, self.random, 1, *size)
+                    state = jit(_steps)(crossing, target, state, {}, noise)[0]
+                    self.evaluations += size[1] * size[2]
             if self.out_of_time:
                 break
-        for crossing in population.crossings:
-            noise = crossing.noise(target, {}, self.random, 1, *size)
-            state = jit(_steps)(crossing, target, state, {}, noise)[0]
-            self.evaluations += size[1] * size[2]
         population.state, population.tuning = state, tuning
         return Info(accepted / max(taken, 1), divergent)
 
@@ -140,11 +144,16 @@ class Engine:
         target, log_weights = path(population)
         state = population.state
         if log_weights is not None:
+            population.log_mass = population.log_mass + log_weights.logsumexp(-1) - math.log(population.size[2])
             state = resample(state, log_weights, self.random.uniform(*population.size[:2], 1))
         if target.reference is None:
             state = state._replace(reference=None)
-        if state.force is not None:
-            state = self.evaluate(target, state.position, gradient=True)
+        if state.base is not None or state.force is not None:
+            # A fresh lift is an exact Gibbs move. Without it, walkers that are far from equilibrium can sink towards
+            # a cover's apex, where their points seem to mix and do not.
+            fixed = isinstance(target.reference, FittedReference)  # which gives the lifts another law
+            position = state.position if fixed else target.motion.lift(state.point, self.random)
+            state = self.evaluate(target, position, state.point, gradient=state.force is not None)
         population.target, population.state = target, state
         self.reshape(population)
 

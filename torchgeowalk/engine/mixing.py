@@ -22,24 +22,35 @@ def statistics(manifold: Manifold, x: Tensor, energy: Tensor, most: int) -> Tens
     return torch.cat([energy.unsqueeze(-1), features[..., :: math.ceil(features.shape[-1] / most)]], -1)
 
 
+def standardiser(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and inverse spread along axis 1. A statistic that is constant but for rounding gets a gain of 0."""
+    center = values.mean(1, keepdim=True)
+    spread = (values - center).square().mean(1, keepdim=True).sqrt()
+    return center, torch.where(spread > 16 * torch.finfo(values.dtype).eps * center.abs(), 1 / spread, 0)
+
+
 class Watch:
-    """Statistics ``(problems, n, k)`` of up to some 1024 walkers: standardised as they were at first, and squared."""
+    """Statistics ``(problems, n, k)`` of up to some 1024 walkers and 128 problems, standardised as they were at first, and squared."""
 
     def __init__(self, population: Population) -> None:
         self.population = population
         self.walkers = math.ceil(1024 / population.size[1])
-        self.zero = population.state.energy.flatten()[0].nan_to_num(0, 0, 0)
+        self.zero = population.state.energy[:, 0, :1].nan_to_num(0, 0, 0)
+        self.every = math.ceil(population.size[0] / 128)
         raw = self._raw()
-        self.center = raw.mean(1, keepdim=True)
-        spread = (raw - self.center).square().mean(1, keepdim=True).sqrt()
-        # A statistic that is constant but for rounding says nothing.
-        self.gain = torch.where(spread > 16 * torch.finfo(raw.dtype).eps * self.center.abs(), 1 / spread, 0)
+        self.center, self.gain = standardiser(raw)
         self.first = self._standard(raw)
+
+    def _some(self, field: Tensor) -> Tensor:
+        return field[:: self.every, :, : self.walkers].flatten(1, 2)
 
     def _raw(self) -> Tensor:
         state = self.population.state
-        x, energy = (field[:, :, : self.walkers].flatten(1, 2) for field in (state.point, state.energy))
-        return statistics(self.population.target.manifold, x, energy - self.zero, 48)
+        x, energy = (self._some(field) for field in (state.point, state.energy))
+        raw = statistics(self.population.target.manifold, x, energy - self.zero[:: self.every], 48)
+        if state.base is None:
+            return raw
+        return torch.cat([raw, self._some(state.base).unsqueeze(-1).to(raw.dtype)], -1)
 
     def _standard(self, raw: Tensor) -> Tensor:
         z = ((raw - self.center) * self.gain).nan_to_num(0).clamp(-1e6, 1e6)
@@ -52,15 +63,18 @@ class Watch:
         change = self.now() - self.first
         return bool((change.mean(1).square() * change.shape[1] > 25 * change.square().mean(1)).any())
 
+    def has_forgotten(self, memory: float) -> bool:
+        """Whether no statistic keeps more than this correlation, beyond chance, in nine problems of ten."""
+        return bool(self.memories().amax(-1).quantile(0.9) < memory + 4 / math.sqrt(self.first.shape[1]))
+
     def memories(self) -> Tensor:
         """Each statistic's correlation with its first values, ``(problems, k)``; 0 for those that are constant."""
-        now = self.now()
-        variance = _variance(now) + _variance(self.first)
-        return torch.where(variance > 1e-6, 1 - (now - self.first).square().mean(1) / variance, 0)
+        return _correlation(self.first, self.now())
 
 
-def _variance(values: Tensor) -> Tensor:
-    return (values - values.mean(1, keepdim=True)).square().mean(1)
+def _correlation(a: Tensor, b: Tensor) -> Tensor:
+    variance = sum((values - values.mean(1, keepdim=True)).square().mean(1) for values in (a, b))
+    return torch.where(variance > 1e-6, 1 - (a - b).square().mean(1) / variance, 0)
 
 
 def stay(population: Population) -> tuple[Target, None]:
@@ -81,10 +95,12 @@ def advance(engine: Engine, population: Population, path: Path = stay, patience:
     info = engine.move(population, half, tune=True, compile=False)
     end = watch.now()
     engine.checked(population.target, population.state)
+    _check_bounded(population)
     short = ((middle - watch.first).square() + (end - middle).square()).mean(1) / 2
     memories = ((end - watch.first).square().mean(1) / short - 1).clamp(0, 1)
+    memories = torch.minimum(memories, _correlation(middle, end).clamp_min(0))  # which is less noisy when they mix
     typical = memories[:, 1:].nanquantile(0.75, dim=-1).nan_to_num(1)
-    memory = float(torch.maximum(typical, memories[:, 0].nan_to_num(0)).max().clamp(0.02, 0.98))
+    memory = float(torch.maximum(typical, memories[:, 0].nan_to_num(0)).quantile(0.7).clamp(0.02, 0.98))
     kernel, dim = population.kernel, population.target.manifold.dim
     most = patience * (8 if kernel.uses_gradient else 20 + 4 * dim)
     population.steps = 2 * min(most, max(1, round(half * min(2, max(0.5, math.log(_MEMORY) / math.log(memory))) + 0.2)))
@@ -97,8 +113,7 @@ def settle(engine: Engine, population: Population, folds: float = 3, budget: flo
     ``budget`` is in the estimated seconds of ``Engine.work``. Returns whether they also forgot where they were, in
     every statistic.
     """
-    target, limit = population.target, engine.work + budget
-    extent = _extent(population)
+    limit = engine.work + budget
     for _ in range(100):
         watch, passed = Watch(population), 0.0
         for _ in range(6):
@@ -107,21 +122,23 @@ def settle(engine: Engine, population: Population, folds: float = 3, budget: flo
             passed += min(3, -2 * math.log(memory))
             if passed >= folds or engine.out_of_time or engine.work > limit:
                 break
-        if not _extent(population) <= 1e12 * max(extent, 1):
-            raise ValueError(
-                f"The walkers run off to infinity: the law on {target.region or target.manifold} has infinite mass. "
-                f"Bound the region, or give a log_prob that decays."
-            )
         if engine.out_of_time or engine.work > limit:
             return False
         if not watch.has_drifted():
-            return bool(watch.memories().max() < 0.15 + 4 / math.sqrt(watch.first.shape[1]))
+            return watch.has_forgotten(0.15)
     return False
 
 
-def _extent(population: Population) -> float:
-    free = population.target.manifold.free(population.state.point)[0]
-    return float(free.abs().amax(-1).nanmedian()) if free.numel() else 0.0
+def _check_bounded(population: Population) -> None:
+    target = population.target
+    if target.manifold.compact:
+        return
+    free = target.manifold.free(population.state.point)[0]
+    if free.numel() and free.abs().amax(-1).nanmedian() > 1e15:
+        raise ValueError(
+            f"The walkers run off to infinity: the law on {target.region or target.manifold} has infinite mass. "
+            f"Bound the region, or give a log_prob that decays."
+        )
 
 
 def report(engine: Engine, population: Population, phase: str, info: Info) -> None:

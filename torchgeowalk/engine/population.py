@@ -23,7 +23,9 @@ class Population:
     steps: int = 2
     #: Whether the walkers descend from exact draws through correct weights. If not, only mixing can vouch for them.
     weighted: bool = False
-    #: Kernels that cross between modes. Each takes one step at the end of every move.
+    #: For each island, the log of the product of its mean weights.
+    log_mass: Tensor | float = 0.0
+    #: Kernels that cross between modes. They take their turn every few steps.
     crossings: tuple[Kernel, ...] = ()
     #: Positions ``(1, k, size)`` of known modes. The shape is learned from each walker's offset from the nearest.
     centers: Tensor | None = None

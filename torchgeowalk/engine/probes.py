@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk.engine.engine import Engine
+from torchgeowalk.engine.population import Population
 from torchgeowalk.functions import Function, value_and_gradient
 from torchgeowalk.target import Target
 
@@ -73,18 +74,31 @@ def is_even(engine: Engine, target: Target, x: Tensor) -> bool:
     return bool(((here - there).abs() < 1).float().mean() > 0.9)
 
 
-def rounding_noise(engine: Engine, target: Target, x: Tensor) -> float:
-    """How much rounding disturbs the tempered log density. Beyond some 0.05, the draws are not to be trusted."""
+def rounding_noise(engine: Engine, target: Target, x: Tensor) -> Tensor:
+    """How much rounding disturbs each problem's tempered log density. Beyond some 0.05, the draws are not to be trusted."""
     manifold, plain = target.manifold, target.plain()
-    x = _few(x, 256)
+    x = _few(x, max(16, 256 // len(x)))
     eps = torch.finfo(target.beta.dtype).eps
     flat = manifold.flatten(x)
     error = manifold.unflatten(flat * (0.5 * eps) * engine.random.normal(*flat.shape))
     here, there = engine.evaluate(plain, x).energy, engine.evaluate(plain, x + error, fallback=x).energy
     change = (target.beta * (there - here)).abs().nan_to_num(0, math.inf)
-    coarse = (target.beta * here).abs().nan_to_num(0, 0).mean() * torch.finfo(here.dtype).eps / 2
-    noise = change.clamp_max(1).mean() + coarse
+    coarse = (target.beta * here).abs().nan_to_num(0, 0).mean((1, 2)) * torch.finfo(here.dtype).eps / 2
+    noise = change.clamp_max(1).mean((1, 2)) + coarse
     if manifold.curvature is not None and manifold.curvature[0] < 0:  # far out, coordinates lose the geometry itself
-        blur = manifold.norm(x, manifold.proju(x, error)) * math.sqrt(-manifold.curvature[0])
-        noise = noise + blur.nan_to_num(1, 1).clamp_max(1).mean()
-    return float(noise)
+        blur = manifold.norm(x, manifold.projx(x + error) - x) * math.sqrt(-manifold.curvature[0])
+        noise = noise + blur.nan_to_num(1, 1).clamp_max(1).mean((1, 2))
+    return noise
+
+
+def has_cliff(engine: Engine, population: Population) -> bool:
+    """Whether the function is infinite within a step or two of the walkers, inside the region."""
+    target, state = population.target, population.state
+    if target.function is None:
+        return False
+    q, x = _few(state.position, 1024), _few(state.point, 1024)
+    z = engine.random.normal(*q.shape[:3], target.motion.noise_size)
+    q = target.motion.walk(q, z, 2 * population.tuning["step"].expand(q.shape[:3]))[0]
+    y, base = target.motion.lower(q)
+    sound = target.inside(y) & torch.as_tensor(base).isfinite()
+    return bool((sound & (engine.evaluate(target, q, x).energy == math.inf)).any())

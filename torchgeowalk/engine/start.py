@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.engine.choice import first_kernel, tune_step
+from torchgeowalk.engine.draws import exact_draws, select, valid
 from torchgeowalk.engine.engine import Engine
 from torchgeowalk.engine.mixing import advance, report, settle
 from torchgeowalk.engine.population import Population
@@ -25,7 +26,8 @@ def hot_target(target: Target, init: Tensor | None) -> Target:
         isinstance(p, Ball) for p in getattr(region, "parts", [region])
     ):
         return target
-    return target.but(reference=Reference.around(manifold, _seeds(target) if init is None else init))
+    seeds = _seeds(target) if init is None else init
+    return target.but(reference=Reference.around(manifold, seeds.expand(target.problems, *seeds.shape[1:])))
 
 
 def _seeds(target: Target) -> Tensor:
@@ -50,53 +52,6 @@ def _deepest(target: Target, normals: Tensor, offsets: Tensor) -> Tensor:
 
 def _no_interior(target: Target, remedy: str) -> ValueError:
     return ValueError(f"No interior was found in {target.region or target.manifold}. {remedy}")
-
-
-def _propose(engine: Engine, target: Target, count: int) -> tuple[Tensor, Tensor] | None:
-    """Points ``(1, 1, count, *shape)`` and a mask of those that are draws of the reference law, if it has any."""
-    manifold, random = target.manifold, engine.random
-    if target.reference is None and target.region is not None and (drawn := target.region.propose(random, 1, 1, count)):
-        return drawn
-    if target.reference is not None and manifold.has_reference:
-        x = target.reference.draw(random, 1, 1, count)
-        return x, target.reference.energy(x).isfinite()
-    if target.reference is None and manifold.compact:
-        x = manifold.uniform(random.normal(1, 1, count, manifold.uniform_size))
-        return x, torch.ones(1, 1, count, dtype=torch.bool, device=x.device)
-    return None
-
-
-def exact_draws(engine: Engine, target: Target, count: int, patience: float, search: float = 0) -> Tensor:
-    """Up to ``count`` draws ``(k, *shape)`` of the reference law where the target has mass, by rejection.
-
-    It gives up once more than ``patience`` proposals would be needed, but tries ``search`` while it has found none.
-    """
-    manifold, beta = target.manifold, target.beta
-    found, have, tried = [manifold.cast(beta.new_zeros(0, *manifold.shape), beta.dtype, beta.device)], 0, 0
-    largest = max(count, 2**21 // manifold.size)
-    while have < count and not (tried and engine.out_of_time):
-        needed = tried * count / (have + 3 * math.sqrt(have) + 3)
-        if needed > patience and (have or tried >= search):
-            break
-        size = (
-            count if not tried else min(largest, 4 * tried, math.ceil(1.2 * (count - have + 4) * tried / max(have, 1)))
-        )
-        drawn = _propose(engine, target, size)
-        if drawn is None:
-            break
-        x = _valid(engine, target, drawn[0][drawn[1]])
-        found.append(x)
-        have, tried = have + len(x), tried + size
-    return torch.cat(found)[:count]
-
-
-def _valid(engine: Engine, target: Target, x: Tensor) -> Tensor:
-    """Those of the points ``(k, *shape)`` that are inside, and have mass."""
-    if len(x):
-        x = x[target.inside(x[None, None])[0, 0]]
-    if len(x) and target.function is not None:
-        x = x[engine.evaluate(target, x[None, None]).energy[0, 0].isfinite()]
-    return x
 
 
 def hot_population(
@@ -134,64 +89,57 @@ def _points(
     """Starts, and whether they follow the reference law: ``None`` if they still need a burn-in."""
     manifold, region, count = target.manifold, target.region, islands * walkers
     guided = region is not None and region.has_levels and not isinstance(target.level, Tensor)
-    most = min(2**21, 2**27 // manifold.size)
+    most = min(2**21, 2**27 // (manifold.size * target.problems))
     patience = 16 * count if guided else max(16 * count, most // 2 if target.function is None else most // 8)
     found = exact_draws(engine, target, count, patience, 0 if guided or init is not None else most)
-    if len(found) == count:
-        return found.reshape(1, islands, walkers, *manifold.shape), True
+    if found.least == count:
+        return found.points.unflatten(1, (islands, walkers)), True
     if region is not None and guided and not region.connected:
         outcome = _close_in(engine, target, islands, walkers, init)
         if outcome is not None:
-            x, weighted = outcome
-            found = _valid(engine, target, x.flatten(0, 2))
-            if len(found) == count:
-                return x, weighted
-    if len(found) < islands or (region is not None and region.connected):
+            found = valid(engine, target, outcome[0].flatten(1, 2))
+            if found.least == count:
+                return outcome
+    connected = region is not None and region.connected
+    if found.least < islands or connected:
         # A user's start may be next to a vertex, so a known centre is better.
-        seeds = _valid(engine, target, _seeds(target)[0]) if init is None or guided else found[:0]
-        if init is not None and not (len(seeds) and region is not None and region.connected):
-            seeds = torch.cat([seeds, _valid(engine, target, init[0])])
-        found = torch.cat([seeds, found, _valid(engine, target, _projections(engine, target))])
-    if not len(found):
+        if init is None or guided:
+            found = valid(engine, target, _seeds(target)) + found
+        if init is not None and not (connected and found.least):
+            found = valid(engine, target, init) + found
+        if not (manifold.exact or manifold.has_reference):
+            found += valid(engine, target, _projections(engine, target))
+    if not found.least:
+        which = f" for problem {int(found.counts.argmin())}" if target.batch else ""
         if target.function is not None and (init is not None or region is None):
-            raise ValueError(f"log_prob was -inf at every point tried on {region or manifold}. Give an init with mass.")
-        raise _no_interior(target, "If it has one, give a point inside as init.")
+            raise ValueError(f"log_prob was -inf at every point tried{which}. Give an init where it is finite.")
+        raise _no_interior(target, f"If it has one{which}, give a point inside as init.")
     # Each island starts from one point, so that islands disagree if walkers cannot cross between the points.
-    chosen = found[torch.arange(islands, device=found.device) * len(found) // islands]
-    return scatter(engine, target, chosen[None, :, None].expand(1, islands, walkers, *manifold.shape)), None
+    return scatter(engine, target, found.spread(islands).unsqueeze(2).expand(-1, -1, walkers, *manifold.shape)), None
 
 
 def _projections(engine: Engine, target: Target) -> Tensor:
     """On a manifold with no draws, points that may lie in each of its pieces."""
     manifold, random = target.manifold, engine.random
     x = manifold.unflatten(random.normal(32, manifold.size) * 10 ** (2 * random.uniform(32, 1) - 1))
-    return x[:0] if manifold.exact or manifold.has_reference else manifold.projx(x)
+    return manifold.projx(x).unsqueeze(0)
 
 
 def scatter(engine: Engine, target: Target, x: Tensor) -> Tensor:
     """Part walkers that start at one point for each island, so that a shape can be learned from them."""
-    manifold = target.manifold
     population = engine.populate(target, GeodesicWalk(), x.contiguous(), alone=True)
     eps, moves = torch.finfo(target.beta.dtype).eps, torch.zeros_like(population.state.energy)
     for _ in range(40):
         moves += 5 * engine.move(population, 5, tune=True, compile=False).acceptance
-        if moves.mean(-1).min() > 4 or engine.out_of_time:
+        if moves.mean(-1).min() > 5 or engine.out_of_time:
             break
-    state = population.state
-    if not engine.out_of_time and (state.point - x).abs().max() <= eps * eps + 4 * eps * x.abs().mean():
+    if not engine.out_of_time and (population.state.point - x).abs().max() <= eps * eps + 4 * eps * x.abs().mean():
         raise _no_interior(
             target,
             "Walkers cannot move from the start. Give an init off the boundary, or use dtype=torch.float64 if the "
             "region is too thin for this precision. For a surface, use gw.LevelSet.",
         )
-    # Next to a vertex, steps are tiny. But there the region is a cone, so distances from the start can be doubled.
-    for _ in range(0 if target.region is None or target.beta.max() > HOT * 2 or not manifold.exact else 60):
-        further = engine.evaluate(population.target, manifold.projx(2 * state.point - x), fallback=state.point)
-        fits = population.target.rise(state, further) < 0.1
-        if fits.float().mean() < 0.3 or (further.point - x).abs().max() > 1:
-            break
-        state = further.where(fits, state)
-    return state.point
+    return population.state.point
 
 
 def _close_in(
@@ -210,26 +158,31 @@ def _close_in(
     population.weighted = bool(weighted)
     if weighted is None:
         population.weighted = settle(engine, population)
-    first = last = float(region.levels(x).amax(-1).median())
-    eps, stalled, limit = torch.finfo(target.beta.dtype).eps, 0, engine.work + 60
-
-    def lower_level(population: Population) -> tuple[Target, Tensor]:
-        levels = region.levels(population.state.point).amax(-1)
-        level = levels.median().clamp_min(0).expand(1, 1, 1).clone()
-        below = levels <= level
-        if not below.any(-1).all():  # an island with no walker left takes another's, and is no longer independent
-            alive, own = below.any(-1)[0], torch.arange(islands, device=below.device)
-            donors = torch.where(alive, own, own[alive][own % int(alive.sum())])
-            population.state, below = population.state.map(lambda field: field[:, donors]), below[:, donors]
-            population.weighted = False
-        return population.target.but(level=level), below.to(levels.dtype).log()
-
-    while stalled < 8 and engine.work < limit and not engine.out_of_time:
-        report(engine, population, "finding the region", advance(engine, population, lower_level)[0])
-        level = float(population.target.level)
-        if level == 0:
+    first = last = region.levels(x).amax(-1).flatten(1).median(-1).values
+    eps, stalled, limit = torch.finfo(target.beta.dtype).eps, torch.zeros_like(first), engine.work + 60
+    while stalled.max() < 8 and engine.work < limit and not engine.out_of_time:
+        report(engine, population, "finding the region", advance(engine, population, _lower_level)[0])
+        level = torch.as_tensor(population.target.level).flatten()
+        if not level.any():
             x = population.state.point
-            return (x, population.weighted) if region.levels(x).amax(-1).median() < 0 or first <= 0 else None
-        stalled = stalled + 1 if level > last * (1 - 1e-4) or level < first * eps * eps else 0
-        last = level
+            # Rounding gives a surface some thickness, but no depth.
+            deep = (region.levels(x).amax(-1).flatten(1).median(-1).values < 0) | (first <= 0)
+            return (x, population.weighted) if deep.all() else None
+        slow = (level > 0) & ((level > last * (1 - 1e-4)) | (level < first * eps * eps))
+        stalled, last = (stalled + 1) * slow, level
     return None
+
+
+def _lower_level(population: Population) -> tuple[Target, Tensor]:
+    assert population.target.region is not None
+    levels = population.target.region.levels(population.state.point).amax(-1)
+    level = levels.flatten(1).median(-1).values.clamp_min(0).view(-1, 1, 1)
+    below = levels <= level
+    alive = below.any(-1)
+    if not alive.all():  # an island with no walker left takes another's, and is no longer independent
+        own = torch.arange(alive.shape[1], device=alive.device).expand_as(alive)
+        donors = torch.where(alive, own, select(own, alive).spread(alive.shape[1]))
+        problems = torch.arange(len(alive), device=alive.device).unsqueeze(-1)
+        population.state, below = population.state.map(lambda field: field[problems, donors]), below[problems, donors]
+        population.weighted = False
+    return population.target.but(level=level), below.to(levels.dtype).log()

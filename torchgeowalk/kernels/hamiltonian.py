@@ -45,7 +45,7 @@ class Hamiltonian(Kernel):
         tuning = {**tuning, "table": billiard_table(target)}
         if isinstance(target.motion, Shaped) and not tuning["chosen"]:
             # In units of the target's spread, a quarter of an oscillation gives an independent point.
-            tuning["leaps"] = min(math.ceil(1.5 / float(tuning["step"].min())), 24)
+            tuning["leaps"] = min(math.ceil(1.5 / float(tuning["step"].quantile(0.3))), 24)
         return tuning
 
     def variants(self, tuning: Tuning) -> list[Tuning]:

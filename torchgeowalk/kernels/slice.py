@@ -66,10 +66,6 @@ class HitAndRun(Slice):
     Chords are exact for balls and polytopes on spheres and in flat space. Other regions, and densities, use shrinkage.
     """
 
-    def tune(self, target: Target, tuning: Tuning, info: Info) -> Tuning:
-        tuning = super().tune(target, tuning, info)  # an exact chord never misses, which would widen it for ever
-        return {**tuning, "step": tuning["step"].clamp_max(30)} if isinstance(target.motion, Shaped) else tuning
-
     def plan(self, target: Target, tuning: Tuning) -> Tuning:
         uniform = target.function is None and target.reference is None
         return {**tuning, "tries": 2 if uniform and target.region is not None and target.region.connected else 4}

@@ -27,13 +27,14 @@ class Ball(Region):
         self.center = manifold.accept("center", checks.tensor("center", center))
         if self.center.shape != manifold.shape:
             raise ValueError(f"center must be one point of shape {manifold.shape}, got {tuple(self.center.shape)}.")
-        self.radius = checks.positive("radius", radius)
+        self.radius, self.given = checks.positive("radius", radius), (center, radius)
+        self.rim = radius.reshape(()) if isinstance(radius, Tensor) else self.radius  # with its gradient
 
     def __repr__(self) -> str:
         return f"Ball({self.manifold}, radius={self.radius:g})"
 
     def levels(self, x: Tensor) -> Tensor:
-        return (self.manifold.dist(self.center.to(x), x) - self.radius).unsqueeze(-1)
+        return (self.manifold.dist(self.center.to(x), x) - self.rim).unsqueeze(-1)
 
     def hints(self) -> list[Tensor]:
         return [self.center]

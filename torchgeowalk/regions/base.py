@@ -1,7 +1,7 @@
 """Regions: the paper's membership oracle, and what a region may offer beyond it."""
 
 import copy
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ class Region:
     #: The tensor whose dtype and device a run follows.
     like: Tensor | None = None
     batch: int | None = None
+    #: The constructor's arguments after the manifold, if they may be tensors that an optimizer changes.
+    given: tuple[Any, ...] = ()
 
     def __init__(self, manifold: Manifold, contains: Function) -> None:
         self._attach(manifold)
@@ -46,13 +48,19 @@ class Region:
     def __and__(self, other: "Region") -> "Region":
         return Intersection(self, other) if isinstance(other, Region) else NotImplemented
 
+    def renewed(self, batch: int | None) -> Self:
+        """A copy that follows the present values, and carries the gradients, of the tensors that it was given."""
+        region = type(self)(self.manifold, *self.given) if self.given else copy.copy(self)
+        region.batch = batch
+        return region
+
     def prepared(self, dtype: torch.dtype, device: torch.device, batch: int | None) -> Self:
         """A copy for one run, with its tensors detached and beside the walkers."""
-        region = copy.copy(self)
-        region.batch = batch
-        for name, value in vars(self).items():
+        region = self.renewed(batch)
+        for name, value in vars(region).items():
             if isinstance(value, Tensor):
-                setattr(region, name, value.detach().to(device, dtype.to_complex() if value.is_complex() else dtype))
+                value = value.detach().to(device, dtype.to_complex() if value.is_complex() else dtype, copy=True)
+                setattr(region, name, value.as_subclass(Tensor))
         return region
 
     def contains(self, x: Tensor, level: Tensor | float = 0.0) -> Tensor:
@@ -103,6 +111,9 @@ class Intersection(Region):
 
     def __repr__(self) -> str:
         return " & ".join(map(repr, self.parts))
+
+    def renewed(self, batch: int | None) -> Self:
+        return type(self)(*[part.renewed(batch) for part in self.parts])
 
     def prepared(self, dtype: torch.dtype, device: torch.device, batch: int | None) -> Self:
         return type(self)(*[part.prepared(dtype, device, batch) for part in self.parts])

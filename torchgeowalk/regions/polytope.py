@@ -20,6 +20,7 @@ class Polytope(Region):
 
     def __init__(self, manifold: Manifold, A: Any, b: Any = None) -> None:
         self._attach(manifold)
+        self.given = (A, b)
         self.like = checks.stated(A)
         self.A = torch.atleast_2d(checks.tensor("A", A))
         if self.A.ndim != 2 or self.A.shape[1] != manifold.size or not len(self.A) or self.A.is_complex():

@@ -18,7 +18,9 @@ class Sublevel(Region):
     def __init__(self, manifold: Manifold, function: Function, level: float | Tensor = 0) -> None:
         self._attach(manifold)
         checks.function("function", function)
-        self.function, self.level = function, checks.number("level", level)
+        checks.number("level", level)
+        self.function, self.level = function, level.reshape(()) if isinstance(level, Tensor) else level
+        self.given = (function, level)
 
     def levels(self, x: Tensor) -> Tensor:
         values = call("Sublevel's function", self.function, x, self.manifold.ndim, self.batch)

@@ -11,77 +11,78 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from torchgeowalk.engine.mixing import statistics
+from torchgeowalk.engine.mixing import standardiser, statistics
 from torchgeowalk.manifolds import Manifold
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Each is the worst case over the energy, the manifold's features, their principal axes, and the squares of all."""
+    """For each problem, the worst case over the energy, the features, their principal axes, and the squares of all."""
 
-    ess: float
+    ess: Tensor
     #: Nested R-hat (Margossian and others, 2024), with islands as the groups of chains.
-    rhat: float
+    rhat: Tensor
     #: Effective samples for each walker, as if walkers were independent. Near 1, they do not mix.
-    turnover: float
-    islands_disagree: bool
-    drifting: bool
-
-
-def island_means(values: Tensor, island: Tensor) -> tuple[Tensor, Tensor]:
-    """For ``values (walkers, ...)``: each island's mean, and its share of the walkers."""
-    sizes = island.bincount().to(values.dtype).view(-1, *[1] * (values.ndim - 1))
-    return values.new_zeros(len(sizes), *values.shape[1:]).index_add(0, island, values) / sizes, sizes / len(island)
+    turnover: Tensor
+    islands_disagree: Tensor
+    drifting: Tensor
 
 
 def mean_variance(values: Tensor, island: Tensor) -> Tensor:
     """The variance of the mean of ``values (walkers, ...)``, from the scatter of the islands."""
-    means, shares = island_means(values, island)
-    return (shares * (means - values.mean(0)).square()).sum(0) / (len(means) - 1)
+    sizes = island.bincount().to(values.dtype).view(-1, *[1] * (values.ndim - 1))
+    means = values.new_zeros(len(sizes), *values.shape[1:]).index_add(0, island, values) / sizes
+    return (sizes / len(island) * (means - values.mean(0)).square()).sum(0) / (len(means) - 1)
 
 
 def _moments(manifold: Manifold, points: Tensor, energies: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each walker's means ``(walkers, k)`` over the first and second half of its draws, and the overall mean square."""
-    zero = energies[-1, 0].nan_to_num(0, 0, 0)
-    last = statistics(manifold, points[-1], energies[-1] - zero, 128)[:: max(1, points.shape[1] // 2048)]
-    center = last.mean(0)
-    spread = (last - center).square().mean(0).sqrt()
-    gain = torch.where(spread > 16 * torch.finfo(last.dtype).eps * center.abs(), 1 / spread, 0)
+    """Each walker's means ``(walkers, problems, k)`` over each half of its draws, and the overall mean squares."""
+    draws, problems, walkers = energies.shape
+    zero, every = energies[-1, :, :1].nan_to_num(0, 0, 0), max(1, walkers // 1024)
+    few = slice(-math.ceil(64 / walkers), None), slice(None), slice(None, None, every)
+    last = statistics(manifold, points[few], energies[few] - zero, 128).transpose(0, 1).flatten(1, 2)
+    center, gain = standardiser(last)
     white = ((last - center) * gain).nan_to_num(0)
-    axes = torch.linalg.eigh(white.mT @ white)[1][:, -2:]
-    halves = last.new_zeros(2, points.shape[1], 2 * (len(center) + axes.shape[1]), dtype=torch.float64)
-    square = halves.new_zeros(halves.shape[-1])
-    middle, chunk = len(points) // 2, max(1, 2**18 // (points.shape[1] * len(center)))
-    for half, (start, stop) in enumerate([(0, middle), (middle, len(points))]):
+    axes = torch.linalg.eigh(white.mT @ white)[1][..., -2:]
+    width = last.shape[-1] + axes.shape[-1]
+    halves, squares = last.new_zeros(2, problems, walkers, 2 * width), last.new_zeros(problems, walkers, width)
+    middle, chunk = draws // 2, max(1, 2**17 // (problems * walkers * width))
+    for half, (start, stop) in zip(halves, [(0, middle), (middle, draws)], strict=True):
         for first in range(start, stop, chunk):
             rows = slice(first, min(first + chunk, stop))
             z = statistics(manifold, points[rows], energies[rows] - zero, 128).sub_(center).mul_(gain)
             z = torch.cat([z, z @ axes], -1).clamp_(-1e8, 1e8)
-            z2 = z * z
-            sums = torch.cat([z.sum(0), z2.sum(0)], -1)
-            halves[half] += sums
-            square += torch.cat([sums[:, z.shape[-1] :].sum(0), z2.mul_(z2).sum((0, 1))])
-    return halves[0] / max(middle, 1), halves[1] / (len(points) - middle), square / points.shape[:2].numel()
+            for total in (half[..., :width], half[..., width:], squares):
+                total += z.sum(0) if len(z) > 1 else z[0]
+                z.mul_(z)
+    square = torch.cat([halves.sum(0)[..., width:], squares], -1).mean(1, dtype=torch.float64) / draws
+    early, late = halves.double().transpose(1, 2)
+    return early / max(middle, 1), late / (draws - middle), square
 
 
 def diagnose(manifold: Manifold, points: Tensor, energies: Tensor, island: Tensor) -> Diagnosis:
-    """For ``points (draws, walkers, *shape)`` and their ``energies``."""
-    draws, walkers = energies.shape
+    """For ``points (draws, problems, walkers, *shape)`` and their ``energies``."""
+    draws, problems, walkers = energies.shape
     early, late, square = _moments(manifold, points, energies)
     means = (early * (draws // 2) + late * (draws - draws // 2)) / draws
     variance = square - means.mean(0).square()
-    live = variance > 1e-5 * square
+    live = variance > 1e-4 * square
     islands = int(island.max()) + 1
-    if not live.any() or islands < 2:
-        return Diagnosis(1.0, math.inf, 1 / walkers, False, False)
-    means, variance, change = means[:, live], variance[live], (late - early)[:, live]
-    by_walker, by_island = means.var(0) / walkers, mean_variance(means, island)
-    chance = 1e-3 / len(variance)  # of a false alarm, for each statistic
-    excess = by_island > by_walker * scipy.special.chdtri(islands - 1, chance) / (islands - 1)
-    ess = (variance / torch.where(excess, by_island, by_walker)).min().clamp_max(draws * walkers)
-    between = by_island * (islands - 1)
-    rhat = (1 + by_island * islands / (variance - between).clamp_min(1e-12 * variance)).sqrt().max()
-    limit = -scipy.special.stdtrit(walkers - 1, chance / 100)
-    drifting = draws > 1 and bool((change.mean(0).abs() > limit * change.std(0) / math.sqrt(walkers)).any())
-    turnover = (variance / by_walker).min() / walkers
-    return Diagnosis(float(ess), float(rhat), float(turnover), bool(excess.any()), drifting)
+    judged = live.any(-1) & (islands > 1)
+
+    def worst(values: Tensor) -> Tensor:
+        return torch.where(judged, torch.where(live, values, 0).amax(-1), math.inf)
+
+    by_walker, by_island = _variance(means) / walkers, mean_variance(means, island)
+    chance = 1e-3 / (variance.numel())  # of a false alarm, for each statistic
+    excess = live & (by_island > by_walker * scipy.special.chdtri(islands - 1, chance) / max(islands - 1, 1))
+    ess = (1 / worst(torch.where(excess, by_island, by_walker) / variance)).clamp(1, draws * walkers)
+    within = (variance - by_island * (islands - 1)).clamp_min(1e-12 * variance)
+    rhat = (1 + worst(by_island * islands / within)).sqrt()
+    change, limit = late - early, -scipy.special.stdtrit(walkers - 1, chance / 100)
+    drifting = (live & (change.mean(0).square() * walkers > limit**2 * _variance(change))).any(-1) & (draws > 1)
+    return Diagnosis(ess, rhat, 1 / worst(by_walker * walkers / variance), excess.any(-1), drifting)
+
+
+def _variance(values: Tensor) -> Tensor:
+    return (values - values.mean(0)).square().sum(0) / (len(values) - 1)

@@ -11,19 +11,20 @@ from torch import Tensor
 
 from torchgeowalk.engine import Engine, Population
 from torchgeowalk.engine.choice import tune_step
+from torchgeowalk.engine.draws import exact_draws
 from torchgeowalk.engine.mixing import advance
-from torchgeowalk.engine.start import exact_draws, scatter
+from torchgeowalk.engine.start import scatter
 from torchgeowalk.kernels.crossings import Jump
 from torchgeowalk.manifolds.covers import Cover
 from torchgeowalk.search.descent import descend
-from torchgeowalk.target import Shaped, Target
+from torchgeowalk.target import Mixture, Shaped, Target
 
 MOST_MODES = 32
 
 
 def _scouts(engine: Engine, target: Target, hot: Target, count: int) -> Tensor:
     """Of many draws of the reference law, the lowest, and the steepest: a narrow mode shows first in its slopes."""
-    x = exact_draws(engine, hot.but(function=None), count, 4 * count)
+    x = exact_draws(engine, hot.but(function=None), count, 4 * count).points[0]
     if len(x) < 512:
         return x
     energies, slopes = [], []
@@ -63,6 +64,8 @@ def find_modes(
         joined = _joined(engine, target, x[peak], x[index], energies[index])
         if even:
             joined |= _joined(engine, target, -x[peak], x[index], energies[index])
+        # What lies far above the peak is a mode of its own, even with no ridge between: a plain around a needle.
+        joined &= energies[index] < energies[peak] + 15 + 2 * target.manifold.dim
         joined |= index == peak
         modes.append(x[peak])
         missed |= not held[index[joined]].any()
@@ -106,16 +109,8 @@ def fit_jump(engine: Engine, population: Population, modes: Tensor) -> tuple[Jum
         positions.append(local.state.position[:, 0])
         potentials.append(local.target.potential(local.state)[:, 0])
     q, potential = torch.cat(positions[3:], 1), torch.cat(potentials[3:], 1)
-    centers = cover.center(q)
-    offsets = cover.offset(centers, q).double()
-    covariance = offsets.mT @ offsets / q.shape[1]
-    covariance = (1 + 1 / cover.dim) * covariance + torch.diag_embed(
-        1e-9 * covariance.diagonal(dim1=-2, dim2=-1) + 1e-60
-    )
-    roots = torch.linalg.cholesky(covariance)
-    log_masses = roots.diagonal(dim1=-2, dim2=-1).log().sum(-1) - (potential - cover.log_jacobian(offsets)).mean(-1)
-    shares = log_masses.nan_to_num(-math.inf).softmax(0).to(q.dtype)
+    gaussians = Mixture.fit(cover, q)
+    # The variational estimate: mean log density, plus the entropy of the Gaussian.
+    shares = (-potential - gaussians.log_density(q)).mean(-1).nan_to_num(-math.inf).softmax(0).to(q.dtype)
     keep = shares > 1e-7
-    log_weights = (0.8 * shares[keep] + 0.2 / keep.sum()).log()
-    parts = (centers[keep, 0], roots[keep].to(q.dtype), torch.linalg.inv(roots[keep]).to(q.dtype))
-    return Jump(cover, *parts, log_weights), shares[keep]
+    return Jump(gaussians.merged(keep, (0.8 * shares[keep] + 0.2 / keep.sum()).log())), shares[keep]

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from typing import Any
 
 import scipy.special
@@ -11,40 +11,61 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk.functions import Function, call
+from torchgeowalk.gradients.score import Score
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.sampling.diagnostics import mean_variance
+from torchgeowalk.sampling.warm_up import WarmUp
+from torchgeowalk.target import spread_over
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Estimate:
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Result:
+    #: A bool, or with ``batch=P`` a tensor of ``P``.
+    converged: Any
+    #: For one problem, the points at which ``log_prob`` was evaluated or, if there is none, that were proposed.
+    evaluations: int
+    #: Why ``converged`` is false.
+    doubts: tuple[str, ...] = ()
+    #: The walkers and tuning that a later call reuses when this is its ``init``, and what gives gradients.
+    warm: WarmUp | None = None
+    score: Score | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A saved result leaves out the user's functions, which may not pickle."""
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {"warm": None, "score": None}
+
+    @property
+    def _verdict(self) -> str:
+        good = torch.as_tensor(self.converged)
+        return "converged" if good.all() else f"{int((~good).sum())} NOT CONVERGED" if good.ndim else "NOT CONVERGED"
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Estimate(Result):
     """A Monte Carlo estimate, whose standard error comes from the scatter of independent islands."""
 
     value: Tensor
     stderr: Tensor
-    converged: bool
-    evaluations: int
     islands: int
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """A confidence interval, by Student's t."""
         level = checks.positive("level", level, below=1)
         half = float(scipy.special.stdtrit(max(self.islands - 1, 1), 0.5 + level / 2)) * self.stderr
-        return self.value - half, self.value + half
+        return self.value.detach() - half, self.value.detach() + half
 
     def __float__(self) -> float:
         return float(self.value.detach())
 
     def __repr__(self) -> str:
         if self.value.ndim:
-            body = f"{checks.show(self.value)} ± at most {float(self.stderr.abs().max()):.2g}"
-        else:
-            body = f"{self.value.item():.6g} ± {self.stderr.item():.2g}"
-        return f"Estimate({body}{'' if self.converged else ', NOT CONVERGED'})"
+            return f"Estimate({checks.show(self.value)} ± at most {float(self.stderr.max()):.2g}, {self._verdict})"
+        return f"Estimate({self.value.item():.6g} ± {self.stderr.item():.2g}, {self._verdict})"
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Samples:
-    """Equally weighted draws, and the verdict on them."""
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Samples(Result):
+    """Equally weighted draws, and the verdict on them. With ``batch=P``, all but ``island`` gain a leading ``P``."""
 
     #: ``(walkers, draws, *shape)``.
     points: Tensor
@@ -52,52 +73,78 @@ class Samples:
     island: Tensor
     #: The log density of each draw as ``log_prob`` gave it, ``(walkers, draws)``; 0 for the uniform law.
     log_prob: Tensor
-    #: The worst effective sample size and nested R-hat, over many statistics.
-    ess: float
-    rhat: float
-    converged: bool
-    #: Points at which ``log_prob`` was evaluated or, if there is none, that were proposed.
-    evaluations: int
-    #: What made the draws, with its tuning.
+    #: The worst effective sample size and nested R-hat over many statistics, and the share of steps accepted.
+    ess: Any
+    rhat: Any
+    acceptance: Any
+    #: What made the draws, with its tuning, and its steps between draws.
     kernel: str
-    acceptance: float
-    #: Kernel steps between draws.
     thin: int
     manifold: Manifold
-    #: Why ``converged`` is false.
-    doubts: tuple[str, ...] = field(default=())
+
+    @property
+    def batch(self) -> int | None:
+        return len(self.log_prob) if self.log_prob.ndim == 3 else None
+
+    def scores(self) -> Tensor | None:
+        """Zeros ``(problems, walkers, draws)`` with the gradient of each draw's log weight, if anything needs one."""
+        lead = () if self.batch else None
+        return self.score and self.score(self.points[lead], self.log_prob[lead])
 
     def mean(self, f: Function | None = None) -> Estimate:
-        """The expectation of ``f``, which maps ``(n, *shape)`` to ``(n, ...)``. By default, that of the point itself."""
+        """The expectation of ``f``, which maps ``(n, *shape)`` to ``(n, ...)``. By default, that of the point itself.
+
+        The value has gradients in whatever ``f``, ``log_prob`` and the region close over.
+        """
         if f is not None:
             checks.function("f", f)
-        means = []
-        for chunk in self.points.split(max(1, 2**18 // self.points[0].numel())):
-            values = chunk if f is None else call("f", f, chunk, self.manifold.ndim, wide=True)
-            wide = torch.complex128 if values.is_complex() else torch.float64
-            means.append(values.mean(1, dtype=wide))
-        by_walker, islands = torch.cat(means), int(self.island.max()) + 1
-        parts = torch.view_as_real(by_walker) if by_walker.is_complex() else by_walker.unsqueeze(-1)
-        stderr = mean_variance(parts.detach(), self.island).sum(-1).sqrt().nan_to_num(math.inf, math.inf)
-        real = self.points.dtype.to_real()
-        dtype = torch.promote_types(values.dtype, real)
-        value = by_walker.mean(0).to(dtype)
-        return Estimate(value, stderr.to(dtype.to_real()), self.converged, self.evaluations, islands)
+        points, scores = self.points if self.batch else self.points[None], self.scores()
+        means, products, chunk = [], [], max(1, 2**18 // points[:, 0].numel())
+        for first in range(0, points.shape[1], chunk):
+            x = points[:, first : first + chunk]
+            values = x if f is None else call("f", f, x, self.manifold.ndim, self.batch, wide=True)
+            means.append(values.mean(2, dtype=torch.complex128 if values.is_complex() else torch.float64))
+            if scores is not None:
+                products.append(
+                    (values.detach() * spread_over(scores[:, first : first + chunk].double(), values)).mean(2)
+                )
+        by_walker = torch.cat(means, 1).transpose(0, 1)
+        value = by_walker.mean(0)
+        if scores is not None:
+            value = (
+                value
+                + torch.cat(products, 1).mean(1)
+                - value.detach() * spread_over(scores.double().mean((1, 2)), value)
+            )
+        parts = torch.view_as_real(by_walker.detach()) if value.is_complex() else by_walker.detach().unsqueeze(-1)
+        stderr = mean_variance(parts, self.island).sum(-1).sqrt().nan_to_num(math.inf, math.inf)
+        dtype, lead = torch.promote_types(values.dtype, points.dtype.to_real()), () if self.batch else 0
+        return Estimate(
+            value=value.to(dtype)[lead],
+            stderr=stderr.to(dtype.to_real())[lead],
+            islands=int(self.island.max()) + 1,
+            converged=self.converged,
+            evaluations=self.evaluations,
+            doubts=self.doubts,
+            warm=self.warm,
+        )
 
     def to_arviz(self) -> Any:
         """For ArviZ, with each walker as a chain: the points as ``x``, and ``lp`` among the sample statistics."""
         import arviz
 
-        x = torch.view_as_real(self.points) if self.points.is_complex() else self.points
-        groups = {"posterior": {"x": x.cpu().numpy()}, "sample_stats": {"lp": self.log_prob.cpu().numpy()}}
+        x, lp = torch.view_as_real(self.points) if self.points.is_complex() else self.points, self.log_prob
+        if self.batch:
+            x, lp = x.movedim(0, 2), lp.movedim(0, 2)
+        groups = {"posterior": {"x": x.cpu().numpy()}, "sample_stats": {"lp": lp.cpu().numpy()}}
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*chains.*|.*chain dimension.*")  # many short chains are the design
+            warnings.filterwarnings("ignore", ".*chain.*")  # more chains than draws is the design
             return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
 
     def __repr__(self) -> str:
-        walkers, draws = self.points.shape[:2]
-        verdict = "converged" if self.converged else "NOT CONVERGED"
-        return (
-            f"Samples({walkers} walkers x {draws} draws on {self.manifold}, ess={self.ess:,.0f}, "
-            f"rhat={self.rhat:.3f}, {verdict}, by {self.kernel})"
-        )
+        size = " x ".join(f"{n} {name}" for n, name in zip(self.log_prob.shape[::-1], _AXES, strict=False))
+        ess, rhat = torch.as_tensor(self.ess).min(), torch.as_tensor(self.rhat).max()
+        return f"Samples({size} on {self.manifold}, ess={ess:,.0f}, rhat={rhat:.3f}, {self._verdict}, by {self.kernel})"
+
+
+_AXES = ("draws", "walkers", "problems")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchgeowalk.engine import Engine, Population
+from torchgeowalk.engine import Engine, Path, Population
 from torchgeowalk.engine.choice import first_kernel, tune_step
 from torchgeowalk.engine.mixing import advance, report
 from torchgeowalk.engine.probes import check_invariance, rounding_noise
@@ -19,35 +19,52 @@ _KEPT = 0.6
 
 
 def _gaps(population: Population) -> Tensor:
-    """How fast each walker's potential rises with ``beta``, less the least of those rates."""
+    """How fast each walker's potential rises with ``beta``."""
     state = population.state
-    gaps = state.energy if state.reference is None else state.energy - state.reference
-    return (gaps - gaps.min()).nan_to_num(math.inf, math.inf)
+    gaps = state.energy.double() if state.reference is None else state.energy.double() - state.reference
+    return gaps.nan_to_num(math.inf, math.inf)
 
 
 def cool(population: Population) -> tuple[Target, Tensor]:
-    """The path that takes the longest step towards ``beta = 1`` that keeps the weights even enough."""
-    target, gaps = population.target, _gaps(population)
-    sample = gaps.flatten()[:: max(1, gaps.numel() // 1024)].double()
-    sample = sample - sample.min()
-    trials = 2 ** torch.linspace(-12, 8, 61, dtype=sample.dtype, device=sample.device) / sample.median().clamp_min(1e-9)
-    weights = torch.exp(-trials.unsqueeze(-1) * sample)
-    kept = weights.mean(-1).square() / weights.square().mean(-1)
-    change = float(trials[(kept >= _KEPT).sum().clamp_min(1) - 1]) if kept[-1] < _KEPT else math.inf
-    beta = float(target.beta)
-    if beta + change >= 1:
-        return finish(population)
-    return target.but(beta=torch.full_like(target.beta, beta + change)), -change * gaps
+    """The path that takes each problem's longest step towards ``beta = 1`` that keeps its weights even enough."""
+    gaps = _gaps(population).flatten(1)
+    sample = gaps[:, :: max(1, gaps.shape[1] // 1024)]
+    sample = (sample - sample.amin(-1, keepdim=True)).nan_to_num(math.inf, math.inf).to(population.target.beta.dtype)
+    typical = sample.nan_to_num(posinf=math.nan).nanmedian(-1, keepdim=True).values.clamp_min(1e-9)
+    trials = 2 ** torch.linspace(-8, 8, 41, dtype=sample.dtype, device=sample.device) / typical
+    weights = torch.exp(-trials.unsqueeze(-1) * sample.unsqueeze(1))
+    kept = weights.sum(-1).square() / weights.square().sum(-1) / sample.isfinite().sum(-1, keepdim=True)
+    passing = (kept >= _KEPT).sum(-1, keepdim=True)
+    change = torch.where(kept[:, -1:] < _KEPT, trials.gather(-1, (passing - 1).clamp_min(0)), 1)
+    return _towards(population, (population.target.beta + change.unsqueeze(-1)).clamp_max(1))
 
 
 def finish(population: Population) -> tuple[Target, Tensor]:
-    target = population.target
-    return target.but(beta=torch.ones_like(target.beta), reference=None), (target.beta - 1) * _gaps(population)
+    return _towards(population, torch.ones_like(population.target.beta))
+
+
+def _towards(population: Population, beta: Tensor) -> tuple[Target, Tensor]:
+    target, gaps = population.target, _gaps(population)
+    log_weights = torch.where(gaps.isfinite(), (target.beta.double() - beta.double()) * gaps, -math.inf)
+    return target.but(beta=beta, reference=None if beta.min() == 1 else target.reference), log_weights
+
+
+def cooling_stage(engine: Engine, population: Population, path: Path = cool) -> bool:
+    """Cool and move once. Returns whether every problem has reached its target."""
+    steps = population.steps
+    report(engine, population, "tempering", advance(engine, population, path)[0])
+    if population.steps > 1.5 * steps:  # too short a stage would hand its error on to the next weights
+        advance(engine, population)
+    return bool(population.target.beta.min() == 1)
 
 
 def _has_strayed(population: Population) -> bool:
     reference = population.target.reference
-    if reference is None or not reference.manifold.free_size or reference.manifold.curvature not in (None, (0, 0)):
+    if (
+        not isinstance(reference, Reference)
+        or not reference.manifold.free_size
+        or reference.manifold.curvature not in (None, (0, 0))
+    ):
         return False
     free = reference.manifold.free(population.state.point)[0]
     return bool(((free.mean((1, 2), keepdim=True) - reference.center).abs() > 5 * reference.scale).any())
@@ -72,18 +89,17 @@ def temper(
         tune_step(engine, population)
         return population, hot
     for stage in range(1, 5000):
-        hopeless = stage % 8 == 0 and rounding_noise(engine, population.target, population.state.point) > 0.5
+        hopeless = stage % 8 == 0 and rounding_noise(engine, population.target, population.state.point).min() > 0.5
         if hopeless or engine.work > limit or engine.out_of_time:
             break
-        if hot.reference is not None and _has_strayed(population):
+        if isinstance(hot.reference, Reference) and _has_strayed(population):
             # Dragging the walkers far across the reference law is slow; a wider one gets there in a few stages.
             moved = Reference.around(target.manifold, population.state.point.flatten(1, 2))
             hot = hot.but(reference=replace(moved, scale=30 * hot.reference.scale))
             population = hot_population(engine, hot, islands, walkers, population.state.point[:, :, 0], pick)
         if stage == 1:
             tune_step(engine, population)
-        report(engine, population, "tempering", advance(engine, population, cool)[0])
-        if float(population.target.beta) == 1:
+        if cooling_stage(engine, population):
             return population, hot
     engine.retarget(population, finish)
     population.weighted = False

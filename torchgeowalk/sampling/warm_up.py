@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from torchgeowalk import verdict
 from torchgeowalk.engine import Engine, Population
-from torchgeowalk.engine.choice import choose, tune_step
+from torchgeowalk.engine.choice import choose, first_kernel, tune_step
+from torchgeowalk.engine.draws import select
 from torchgeowalk.engine.mixing import Watch, advance, settle
 from torchgeowalk.engine.probes import is_even, rounding_noise
 from torchgeowalk.kernels import GeodesicWalk, Kernel
-from torchgeowalk.kernels.crossings import Flip
+from torchgeowalk.kernels.crossings import Flip, Redraw
 from torchgeowalk.sampling.modes import find_modes, fit_jump
 from torchgeowalk.sampling.tempering import temper
 from torchgeowalk.target import Shaped, Target
+from torchgeowalk.verdict import Doubt
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class WarmUp:
     #: Steps between draws that leave a correlation of about 0.4.
     thin: int
     #: Reasons not to trust the run, which more draws would not remove.
-    doubts: list[str]
+    doubts: list[Doubt]
 
 
 def warm_up(
@@ -33,40 +36,77 @@ def warm_up(
     population, hot = temper(engine, target, kernel, islands, walkers, init)
     # Resampling a handful of walkers does not weigh modes; uniform draws need no weighing.
     population.weighted &= walkers >= 16 or (target.function is None and hot.reference is None)
-    if doubts := _imprecision(engine, population):
+    doubts = _imprecision(engine, population)
+    if doubts and not target.batch:
         return WarmUp(population, population.steps, doubts)
     forgot = settle(engine, population, folds=2 if population.weighted else 5)
-    if doubts := _imprecision(engine, population):
-        return WarmUp(population, population.steps, doubts)
+    if not population.weighted:  # the walkers may since have gone where precision is worse
+        doubts = _imprecision(engine, population)
     # The paper's walk runs as written, with nothing added.
     if not engine.out_of_time and not (isinstance(kernel, GeodesicWalk) and kernel.shaped is False):
-        population, doubts = _add_crossings(engine, population, hot, init, ess, forgot, kernel is None)
+        population, starved = _add_crossings(engine, population, hot, init, ess, forgot, kernel is None)
+        doubts += starved
     population = choose(engine, population, free=kernel is None)
     return WarmUp(population, _freeze(engine, population), doubts)
 
 
-def _imprecision(engine: Engine, population: Population) -> list[str]:
-    target = population.target
-    if rounding_noise(engine, target, population.state.point) <= 0.05:
-        return []
-    remedy = "Use dtype=torch.float64." if target.beta.dtype == torch.float32 else "Rescale the problem."
-    return [f"The precision of {target.beta.dtype} is too coarse for this target: rounding distorts it. {remedy}"]
+def resume(
+    engine: Engine, target: Target, earlier: WarmUp, kernel: Kernel | None, walkers: int | None
+) -> WarmUp | None:
+    """An earlier run's walkers, reweighted and moved to this target; ``None`` if that is too far from theirs."""
+    old = earlier.population
+    if repr(old.target.manifold) != repr(target.manifold) or old.target.batch != target.batch:
+        raise ValueError(
+            f"init is a result on {old.target.manifold} with batch={old.target.batch}, but this call is on "
+            f"{target.manifold} with batch={target.batch}. Leave init out."
+        )
+    x = old.state.point
+    alike = (x.dtype.to_real(), x.device) == (target.beta.dtype, target.beta.device) and kernel in (None, old.kernel)
+    if earlier.doubts or not alike or (walkers or 0) > old.size[1] * old.size[2]:
+        return None
+    inside = select(x.flatten(1, 2), target.inside(x).flatten(1))
+    if not inside.least or (
+        old.kernel.uses_gradient and not first_kernel(engine, target, inside.spread(4)[:, None]).uses_gradient
+    ):
+        return None
+    target = target.but(motion=old.target.motion)
+    state = engine.evaluate(target, old.state.position, inside.points[:, None, :1], old.kernel.uses_gradient)
+    log_weights = (old.state.energy - state.energy).double().nan_to_num(-math.inf, -math.inf, -math.inf)
+    weights = log_weights.flatten(1).softmax(-1)
+    if not (weights.square().sum(-1) * weights.shape[1] < 4).all() or not log_weights.amax(-1).isfinite().all():
+        return None
+    population = replace(old, target=target, state=state)
+    advance(engine, population, lambda _: (target, log_weights))
+    if target.region is not None:  # no weight can tell of room that the region has gained
+        settle(engine, population, folds=2)
+    return replace(earlier, population=population)
+
+
+def _imprecision(engine: Engine, population: Population) -> list[Doubt]:
+    dtype = population.target.beta.dtype
+    remedy = "Use dtype=torch.float64." if dtype == torch.float32 else "Rescale the problem."
+    coarse = rounding_noise(engine, population.target, population.state.point) > 0.05
+    return verdict.doubts(
+        (coarse, f"The precision of {dtype} is too coarse for this target: rounding distorts it. {remedy}")
+    )
 
 
 def _add_crossings(
     engine: Engine, population: Population, hot: Target, init: Tensor | None, ess: float, forgot: bool, free: bool
-) -> tuple[Population, list[str]]:
+) -> tuple[Population, list[Doubt]]:
     target, manifold = population.target, population.target.manifold
     even = is_even(engine, target, population.state.point)
-    if even and not forgot:
-        population.crossings = (Flip(),)
+    for crossing, suits in ((Flip(), even), (Redraw(), manifold.log_volume not in (None, math.inf))):
+        if forgot or not suits or _acceptance(engine, population, crossing) < 0.03:
+            continue
+        population.crossings += (crossing,)
         watch = Watch(population)
         for _ in range(3):
             advance(engine, population)
-        forgot = bool(watch.memories().max() < 0.3)
+        forgot = watch.has_forgotten(0.2)
     cover = manifold.cover()
     convex = target.function is None and (target.region is None or target.region.connected)
-    if cover is None or convex or cover.dim > 256 or not (free or isinstance(target.motion, Shaped)):
+    if cover is None or target.batch or convex or cover.dim > 256 or not (free or isinstance(target.motion, Shaped)):
         return population, []
     count = population.size[1] * population.size[2]
     scouts = int(min(max(32 * min(count, 1024), 8 * min(ess, 30000)), 2**21 / manifold.size))
@@ -79,24 +119,25 @@ def _add_crossings(
     jump, shares = fit_jump(engine, lifted, modes)
     if len(shares) == 1 and not missed:
         return population, []
-    centers = torch.cat([jump.centers, -jump.centers]) if even else jump.centers
-    crossings = (jump, Flip()) if even else (jump,)
+    centers = (jump.mixture.mirrored() if even else jump.mixture).centers[0]
+    crossings = (jump, *[Flip()] * even, *[kernel for kernel in population.crossings if kernel == Redraw()])
     population = replace(lifted, weighted=population.weighted, crossings=crossings, centers=centers[None])
     engine.reshape(population)
     tune_step(engine, population)
     settle(engine, population, folds=8)
     nearest = torch.cdist(population.state.position.flatten(0, 2), centers).argmin(-1) % len(shares)
     held = nearest.bincount(minlength=len(shares)) / count
-    if starved := ((shares > 0.02 + 8 / count) & (held < shares / 20)).sum().item():
-        return population, [
-            f"{starved} of the {len(shares)} modes that were found hold almost no walkers, though they seem to have "
-            f"mass. Sample each in a region of its own."
-        ]
-    return population, []
+    starved = int(((shares > 0.02 + 8 / count) & (held < shares / 20)).sum())
+    message = f"{starved} modes hold almost no walkers, though they seem to have mass. Sample each in its own region."
+    return population, verdict.doubts((starved > 0, message))
+
+
+def _acceptance(engine: Engine, population: Population, crossing: Kernel) -> float:
+    return float(engine.move(replace(population, kernel=crossing, crossings=()), 1, compile=False).acceptance.mean())
 
 
 def _shaped(kernel: Kernel) -> Kernel:
-    return GeodesicWalk(shaped=True) if isinstance(kernel, GeodesicWalk) else replace(kernel, shaped=True)  # type: ignore[type-var]
+    return type(kernel)(shaped=True) if isinstance(kernel, GeodesicWalk) else replace(kernel, shaped=True)  # type: ignore[type-var]
 
 
 def _freeze(engine: Engine, population: Population) -> int:

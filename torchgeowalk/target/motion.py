@@ -63,7 +63,7 @@ class Geodesics:
 
     def walk(self, q: Tensor, z: Tensor, step: Tensor) -> tuple[Tensor, Tensor | float]:
         """A Gaussian step, and the log of its Hastings ratio."""
-        if self.manifold.exact:
+        if self.manifold.exact or self.manifold.cannot_sample:
             return self.manifold.walk(q, step.unsqueeze(-1) * z)
         v = self.velocity(q, z)
         y, w, log_jacobian = self.flow(q, v, step)
@@ -85,7 +85,7 @@ class Shaped:
     root: Tensor
     inverse_root: Tensor
     covariance: Tensor
-    longest_step = math.inf
+    longest_step = 5.0
 
     @staticmethod
     def round(cover: Cover, scale: Tensor) -> "Shaped":
@@ -129,6 +129,14 @@ class Shaped:
 Motion = Geodesics | Shaped
 
 
+def tamed(rows: Tensor) -> Tensor:
+    """In double precision, with outliers shortened. Their directions, which hold the correlations, are kept."""
+    rows = rows.double()
+    sizes = rows.abs()
+    lengths = (sizes / sizes.mean(-2, keepdim=True).clamp_min(1e-300)).sum(-1, keepdim=True)
+    return rows * (4 * lengths.median(-2, keepdim=True).values / lengths).nan_to_num(1).clamp(1e-3, 1)
+
+
 def fit_shape(motion: Shaped, offsets: Tensor, forces: Tensor | None) -> Shaped:
     """The shape of a population, from its offsets from a centre and its forces, both ``(problems, n, m)``.
 
@@ -136,8 +144,7 @@ def fit_shape(motion: Shaped, offsets: Tensor, forces: Tensor | None) -> Shaped:
     in the offsets, and separate modes inflate only them, so the mean of the two sees the tighter limit either way.
     """
     n, m = offsets.shape[-2:]
-    offsets = offsets.double()
-    forces = None if forces is None else forces.double()
+    offsets, forces = tamed(offsets), None if forces is None else tamed(forces)
     old = motion.covariance if motion.root.ndim == 2 else motion.covariance.diagonal(dim1=-2, dim2=-1)
     variance = offsets.square().mean(-2) + 1e-12 * old
     fisher = 1 / variance if forces is None else forces.square().mean(-2)

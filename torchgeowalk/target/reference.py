@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.randomness import Randomness
+from torchgeowalk.target.mixture import Mixture
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,29 @@ class Reference:
         z = (free - self.center) / self.scale
         return (0.5 * z * z + self.scale.log() + 0.5 * math.log(2 * math.pi)).sum(-1) + log_density
 
+    def lifted_energy(self, x: Tensor, q: Tensor, base: Tensor | float) -> Tensor:
+        return self.energy(x)
+
     def draw(self, random: Randomness, *size: int) -> Tensor:
         free = self.center + self.scale * random.normal(*size, self.manifold.free_size)
         return self.manifold.assemble(free, random.normal(*size, self.manifold.uniform_size))
+
+
+@dataclass(frozen=True)
+class FittedReference:
+    """A mixture that resembles the target, and a tenth of a broad law, which keeps the weights of the tails bounded."""
+
+    mixture: Mixture
+    broad: Reference
+
+    def lifted_energy(self, x: Tensor, q: Tensor, base: Tensor | float) -> Tensor:
+        """Minus the log density against ``exp(-base) dq``."""
+        fitted = self.mixture.log_density(q) + base
+        return -torch.logaddexp(fitted + math.log(0.9), math.log(0.1) - self.broad.energy(x))
+
+    def draw(self, random: Randomness, *size: int) -> tuple[Tensor, Tensor]:
+        """Positions, and a mask of those that count."""
+        cover = self.mixture.cover
+        q, direct = self.mixture.draw(random.normal(*size, cover.dim), random.uniform(*size))
+        broad = random.uniform(*size) < 0.1
+        return torch.where(broad.unsqueeze(-1), cover.lift(self.broad.draw(random, *size), random), q), direct | broad

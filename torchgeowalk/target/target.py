@@ -12,7 +12,7 @@ from torchgeowalk.functions import Function, call, value_and_gradient
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.regions import Region
 from torchgeowalk.target.motion import Geodesics, Motion, spread_over
-from torchgeowalk.target.reference import Reference
+from torchgeowalk.target.reference import FittedReference, Reference
 
 
 class State(NamedTuple):
@@ -58,7 +58,7 @@ class Target:
     beta: Tensor
     #: How far the region's constraints are relaxed. While they are, ``function`` is ``None``.
     level: Tensor | float = 0.0
-    reference: Reference | None = None
+    reference: Reference | FittedReference | None = None
 
     @property
     def name(self) -> str:
@@ -73,7 +73,8 @@ class Target:
 
     def plain(self) -> "Target":
         """The same law, with positions that are points."""
-        return self.but(motion=Geodesics(self.manifold))
+        reference = self.reference if isinstance(self.reference, Reference) else None
+        return self.but(motion=Geodesics(self.manifold), reference=reference)
 
     def values(self, x: Tensor) -> Tensor:
         """The user's function at points ``(problems, ..., *shape)``, all of which must be inside the region."""
@@ -128,10 +129,10 @@ class Target:
             energy = torch.where(energy.isnan(), math.inf, energy)
         if inside is not None:
             energy = torch.where(inside, energy, math.inf)
-        reference = None if self.reference is None else self.reference.energy(safe)
+        reference = None if self.reference is None else self.reference.lifted_energy(safe, q, base)
         if not lifted:
             return State(q, energy, reference=reference)
-        return State(q, energy, x, base if isinstance(base, Tensor) else torch.full_like(energy, base), reference)
+        return State(q, energy, safe, base if isinstance(base, Tensor) else torch.full_like(energy, base), reference)
 
     def potential(self, state: State) -> Tensor:
         """Minus the log density of the positions. ``beta`` is never quite 0, so infinite energies stay infinite."""

@@ -1,0 +1,198 @@
+"""A run of the sampler: warm up, then draw until the verdict is good."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import verdict
+from torchgeowalk.calls import Call, require_memory
+from torchgeowalk.engine import Population
+from torchgeowalk.engine.draws import exact_draws
+from torchgeowalk.engine.probes import check_invariance, has_cliff
+from torchgeowalk.engine.start import hot_target
+from torchgeowalk.gradients.score import Score
+from torchgeowalk.kernels import Kernel
+from torchgeowalk.sampling.chains import Chains
+from torchgeowalk.sampling.diagnostics import Diagnosis, diagnose
+from torchgeowalk.sampling.results import Samples
+from torchgeowalk.sampling.warm_up import WarmUp, resume, warm_up
+from torchgeowalk.target import Shaped
+
+ISLANDS = 32
+
+
+@dataclass(frozen=True)
+class Request:
+    kernel: Kernel | None = None
+    ess: float | None = None
+    draws: int | None = None
+    thin: int | None = None
+    #: From an earlier result that was given as ``init``.
+    warm: WarmUp | None = None
+
+
+def run(call: Call, request: Request) -> Samples:
+    engine, target, manifold, draws = call.engine, call.target, call.target.manifold, request.draws
+    if manifold.cannot_sample:
+        raise ValueError(f"{manifold} cannot be sampled exactly: {manifold.cannot_sample}. gw.anneal still works.")
+    if target.function is None and target.region is None and manifold.log_volume == math.inf:
+        raise ValueError(f"{manifold} has infinite volume, so no uniform law. Give a log_prob or a bounded region.")
+    walkers = call.walkers or _default_walkers(manifold.size, target.problems, request.ess)
+    goal = request.ess or (4000 if target.batch is None else min(4000, max(400, 4 * walkers)))
+    numbers = target.problems * (walkers * draws if draws else 2 * goal) * (manifold.size + 1)
+    asked = f"walkers={walkers} with draws={draws}" if draws else f"ess={goal:g}"
+    require_memory(asked, 2 * numbers * target.beta.dtype.itemsize, target.beta.device)
+    free = request.kernel is None and target.function is None
+    if free and (exact := _exact(call, walkers, draws or math.ceil(goal / walkers))):
+        return exact
+    warm = request.warm and resume(engine, target, request.warm, request.kernel, call.walkers)
+    walkers = call.walkers or (math.prod(warm.population.size[1:]) if warm else walkers)
+    while True:
+        # Tuning needs a crowd, even if only a few walkers go on to draw.
+        each = max(2 if target.batch else 4, math.ceil(walkers / ISLANDS))
+        warm = warm or warm_up(engine, target, request.kernel, ISLANDS, each, call.init, goal)
+        # Many draws of a slow kernel need not each be independent.
+        thin = request.thin or min(warm.thin, max(1, 4000 // (draws or 1)))
+        chains = Chains(engine, warm, walkers, thin, request.thin is not None)
+        if draws:
+            chains.extend(draws)
+            diagnosis = chains.diagnose()
+        else:
+            diagnosis = _draw_until(chains, goal, engine.work + (3600 if request.ess else 90))
+        doubts = chains.faults() + chains.shortfalls(diagnosis)
+        if not draws:
+            doubts += verdict.doubts(
+                (
+                    (diagnosis.ess < goal) & verdict.converged(doubts, target.problems).to(diagnosis.ess.device),
+                    _short(diagnosis, goal),
+                )
+            )
+        if engine.out_of_time and (doubts or chains.count < (draws or 0)):
+            doubts.insert(0, verdict.Doubt("max_seconds ran out."))
+        # Where walkers cannot cross between modes, only more walkers can weigh them better.
+        larger = ISLANDS * math.ceil(walkers / ISLANDS * min(32, max(4, 2 * goal / float(diagnosis.ess.min()))))
+        fits = larger <= 2**18 and larger * manifold.size * target.problems <= 2**23 and engine.work < 60
+        helps = _is_frozen(diagnosis) and chains.population.weighted and not chains.faults()
+        if not (doubts and helps and fits and call.walkers is None) or engine.out_of_time:
+            return _result(call, chains, diagnosis, doubts)
+        walkers, warm = larger, None
+
+
+def _default_walkers(size: int, problems: int, ess: float | None) -> int:
+    """Enough to fill the vector units and to learn a shape, and more when a long run will repay their warm-up."""
+    wanted = min(max(1024, (ess or 0) / 64), 8192, max(512, 2**18 / size), max(64, 4 * size, 2**16 / problems))
+    return 2 ** int(math.log2(wanted))
+
+
+def _is_frozen(diagnosis: Diagnosis) -> bool:
+    return bool(diagnosis.turnover.min() < 2)
+
+
+def _short(diagnosis: Diagnosis, goal: float) -> str:
+    frozen = "Walkers do not cross between the target's modes, so use more walkers."
+    advice = frozen if _is_frozen(diagnosis) else "Mixing is slow; pass ess= to run for longer."
+    return f"The effective sample size is {diagnosis.ess.min():,.0f}, short of {goal:,.0f}. {advice}"
+
+
+def _draw_until(chains: Chains, goal: float, limit: float) -> Diagnosis:
+    engine, walkers, target = chains.engine, len(chains.island), chains.population.target
+    more, restarts = max(8, min(math.ceil(2 * goal / walkers), 32 if not target.batch else 64)), 0
+    while True:
+        chains.extend(more)
+        diagnosis = chains.diagnose()
+        short = ~verdict.converged(chains.shortfalls(diagnosis), target.problems).to(diagnosis.ess.device)
+        needed = torch.maximum(goal / diagnosis.ess, 1.5 * short)
+        if not target.batch:  # of many problems, some have an R-hat above 1.01 by chance
+            needed = needed.maximum((diagnosis.rhat - 1) / 0.01)
+        hopeless = (diagnosis.turnover < 1.2) & ~diagnosis.drifting & (chains.count >= 32)
+        hopeless |= ~verdict.converged(chains.faults(), target.problems).to(hopeless.device)
+        growth = float(torch.where(hopeless, 0, needed).max())
+        if growth <= 1 or engine.out_of_time or walkers < 4:
+            return diagnosis
+        # Once the chains mix, their ESS grows in proportion to their length.
+        more = math.ceil(chains.count * min(3 if diagnosis.turnover.min() < 4 else 100, 1.05 * growth - 1)) + 1
+        if engine.work + chains.work(more) > limit:
+            return diagnosis
+        if diagnosis.drifting.any() and restarts < 8:
+            more, restarts = math.ceil(1.5 * chains.count), restarts + 1
+            chains.clear()
+        # Memory stays within a few draws for each effective sample.
+        while (
+            (chains.count + more) * walkers > max(6 * goal, 64 * walkers)
+            and chains.count >= 2
+            and not chains.exact_thin
+        ):
+            chains.halve()
+            more = math.ceil(more / 2)
+
+
+def _describe(population: Population) -> str:
+    tuning = f"step {float(population.tuning['step'].median()):.3g}"
+    tuning += f", {population.tuning['leaps']} leaps" if "leaps" in population.tuning else ""
+    tuning += ", shaped" if isinstance(population.target.motion, Shaped) else ""
+    return " + ".join([f"{type(population.kernel).__name__}({tuning})", *map(repr, population.crossings)])
+
+
+def _samples(call: Call, points: Tensor, energies: Tensor, doubts: list[verdict.Doubt], **more: Any) -> Samples:
+    """From ``points (draws, problems, walkers, *shape)``. Of ``more``, tensors ``ess``, ``rhat`` and ``acceptance``."""
+    batch = call.target.batch
+    lead = () if batch else 0
+    return Samples(
+        points=points.movedim(0, 2)[lead].contiguous(),
+        log_prob=0 - energies.movedim(0, 2)[lead].contiguous(),
+        converged=verdict.converged(doubts, batch),
+        doubts=verdict.messages(doubts, batch),
+        evaluations=call.engine.evaluations,
+        manifold=call.target.manifold,
+        **more | {name: more[name] if batch else float(more[name]) for name in ("ess", "rhat", "acceptance")},
+    )
+
+
+def _result(call: Call, chains: Chains, diagnosis: Diagnosis, doubts: list[verdict.Doubt]) -> Samples:
+    return _samples(
+        call,
+        chains.points,
+        chains.energies,
+        doubts,
+        score=Score(call.target, call.region, has_cliff(call.engine, chains.population)),
+        island=chains.island,
+        ess=diagnosis.ess,
+        rhat=diagnosis.rhat,
+        acceptance=chains.acceptance,
+        kernel=_describe(chains.population),
+        thin=chains.thin,
+        warm=chains.latest(),
+    )
+
+
+def _exact(call: Call, walkers: int, draws: int) -> Samples | None:
+    """Independent draws, where rejection is cheap."""
+    engine, target, count = call.engine, call.target, walkers * draws
+    hot = hot_target(target, call.init)
+    if hot.reference is not None or exact_draws(engine, hot, 64, 64 * 16).least < 64:
+        return None
+    found = exact_draws(engine, hot, count, math.inf)
+    if found.least < count:
+        return None
+    x = found.points.unflatten(1, (walkers, draws))
+    check_invariance(engine, target, x)
+    island = torch.arange(walkers, device=x.device) * min(ISLANDS, walkers) // walkers
+    points, zeros = x.movedim(2, 0), target.beta.new_zeros(draws, target.problems, walkers)
+    engine.evaluations += count
+    engine.report("sampling", 1.0, values=zeros, best=zeros.min())
+    return _samples(
+        call,
+        points,
+        zeros,
+        [],
+        score=Score(target, call.region, cliff=False),
+        island=island,
+        ess=count * target.beta.flatten().double(),
+        rhat=diagnose(target.manifold, points, zeros, island).rhat,
+        acceptance=target.beta.flatten(),
+        kernel="exact draws",
+        thin=1,
+    )
