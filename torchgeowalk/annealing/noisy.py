@@ -53,9 +53,9 @@ def search(run: Run, limited: bool) -> str:
     try:
         for restarts in itertools.count():
             cloud = Recombination.start(run.manifold, run.screen(1), cloud_size(run, min(restarts, 5)), 0.7 * run.step)
-            while not cloud.state["stages"] or not cloud.finished():
+            while not cloud.stages or not cloud.finished():
                 for _ in range(REVIEW):
-                    points, values = cloud.stage(objective)
+                    points, values = cloud.stage(objective, limit=run.step if run.manifold.compact else None)
                     centre = points[0, 0] if values[0, 0] < math.inf else centre
                 run.report("recombine", float(cloud.temperature), values, step=cloud.step)
             score(centre)

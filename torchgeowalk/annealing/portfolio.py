@@ -9,10 +9,8 @@ from torchgeowalk.annealing import strategies
 from torchgeowalk.annealing.run import RUNNERS_UP, Run
 from torchgeowalk.search import Descent
 
-#: Effort is counted in evaluations, of which one with a gradient counts as this many.
-GRADIENT = 3
 #: With no limit from the user, a run gives up after so much effort without progress, and after so much in all.
-PATIENCE, LIMIT = 200_000, 3_000_000
+PATIENCE, LIMIT = 300_000, 3_000_000
 #: How many islands must find a value before it is trusted.
 QUORUM = 3
 
@@ -24,50 +22,75 @@ class _Member:
     share: float
     #: Effort so far, each part divided by the share at the time. The member with least goes next.
     clock: float = 0.0
+    #: Whether a record makes it the holder. Not if it only refines what others have found.
+    leads: bool = True
+
+
+def _members(run: Run) -> list[_Member]:
+    """The first is the favourite. The others start late, by what a first stage costs them."""
+    region = run.objective.region
+    if run.gradient:
+        # A descent cannot follow a wall that it cannot see.
+        clouds = 0.06 if region is None or (run.barrier and not region.has_oracle) else 0.6
+        shares = {strategies.hopping: 0.5, strategies.wide_clouds: clouds, strategies.tempering: 0.02}
+    else:
+        narrow = min(1.0, 0.05 + 4 / run.manifold.dim**2)
+        shares = {strategies.wide_clouds: 0.6, strategies.narrow_clouds: narrow, strategies.tempering: 0.1}
+    members = [_Member(strategy(run), share, 300 / share) for strategy, share in shares.items()]
+    members[0].clock = 0
+    members.append(
+        _Member(strategies.jumps(run), 0.02 if run.gradient else 0.4, 300 / 0.02 if run.gradient else 0, leads=False)
+    )
+    return members
 
 
 def search(run: Run, limited: bool) -> str:
     """Search until the islands agree or, unless the user has ``limited`` the run, until it stalls. Returns which."""
-    objective, tally = run.objective, run.tally
-    if run.gradient:
-        # A descent cannot follow a wall that it cannot see.
-        share = 0.06 if objective.region is None or (run.barrier and not objective.region.has_oracle) else 1.0
-        members = [_Member(strategies.hopping(run), 0.5), _Member(strategies.wide_clouds(run), 2 * share)]
-        members.append(_Member(strategies.tempering(run), share / 2))
-    else:
-        members = [_Member(strategies.wide_clouds(run), 0.6), _Member(strategies.tempering(run), 0.15)]
-        members.append(_Member(strategies.narrow_clouds(run), min(1.0, 0.08 + 4 / run.manifold.dim**1.5)))
+    objective, tally, members = run.objective, run.tally, _members(run)
     # The first round runs alone: on an easy problem, it is all that is needed.
     holder = members[0]
     while not next(holder.strategy):
         pass
-    record, effort = objective.value, _effort(run)
-    found = effort
+    record, found, calibrated, reason = objective.value, objective.effort, objective.value, "agreement"
     run.calibrate()
+    errands = _Member(_errands(run), 1.0, leads=False)
     while objective.value > -math.inf:
         member = min(members, key=lambda member: member.clock)
-        before, lowest = effort, objective.value
+        if run.errands and errands.clock <= member.clock:
+            member = errands
+        effort, lowest = objective.effort, objective.value
         finished = next(member.strategy)
-        effort = _effort(run)
-        member.clock += (effort - before) / max(member.share, member is holder)
-        if objective.value < lowest - tally.tolerance:
+        errands.clock = errands.clock if run.errands else member.clock
+        member.clock += max(objective.effort - effort, 100) / max(member.share, member is holder)
+        if objective.value < lowest - tally.tolerance and member.leads:
             holder = member
         if not finished:
             continue
-        if objective.value < record - tally.tolerance:
-            record, found = objective.value, effort
+        if objective.value < calibrated - tally.tolerance / 4:
             run.calibrate()
-        if objective.stop_below is None and effort > 2.5 * found and _settled(run):
+            calibrated = objective.value
+        if objective.value < record - tally.tolerance:
+            record, found = objective.value, objective.effort
+        if not run.errands and objective.value < tally.best - tally.tolerance and member is holder:
+            # The record is a point that some walker only passed through.
+            run.errands.append(strategies.polish(run, objective.point[None], tally.enrol(1), 0.003 * run.step, 0.0))
+        if objective.stop_below is None and objective.effort > 2 * found and _settled(run):
             break
-        if not limited and effort > min(max(PATIENCE, 4 * found), LIMIT):
-            return "stalled"
+        if not limited and objective.effort > min(max(PATIENCE, 3 * found), LIMIT):
+            reason = "stalled"
+            break
+    while run.errands and objective.value > -math.inf:
+        next(errands.strategy)
     if run.gradient and objective.value > -math.inf:
         _finish_runners_up(run)
-    return "agreement"
+    return reason
 
 
-def _effort(run: Run) -> float:
-    return run.engine.evaluations + (GRADIENT - 1) * run.objective.gradients
+def _errands(run: Run) -> strategies.Strategy:
+    while True:
+        yield from run.errands[0]
+        del run.errands[0]
+        yield True
 
 
 def _settled(run: Run) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -29,6 +30,8 @@ class Run:
         self.walkers, self.random = call.walkers, call.engine.random
         self.eps = torch.finfo(call.target.beta.dtype).eps
         self.tally = Tally()
+        #: Searches that are finishing a minimum, while the strategies that began them have moved on.
+        self.errands: list[Iterator[bool]] = []
         self._stages: list[tuple[float, float, int]] = []
         self._pool = self._draw(256 if self.manifold.dim < 8 else 32)
         self._sample = self._pool[:32]
@@ -86,7 +89,7 @@ class Run:
         x = self.draw(max(8, 4 * self._choice))
         given = 0 if init is None else init.shape[1]
         x = x if init is None else torch.cat([init[0], x])
-        values = objective(x).values
+        values = objective.measure(x)
         worst = float(values.nan_to_num(posinf=-math.inf).max())
         count = len(x)
         while not objective.value < worst and self.engine.evaluations < SURVEY_LIMIT:
@@ -103,7 +106,7 @@ class Run:
         self.spread = float(deviation(values)) or self.range
         order = values.argsort()
         self._scored = x[order[values[order] < math.inf]]
-        self._check_repeats(objective.point, objective.value, float(objective(objective.point[None]).values))
+        self._check_repeats(objective.value, float(objective(objective.point[None]).values))
         few = self._scored[None, None, :8]
         if objective.left > 100:
             check_invariance(self.engine, self.call.target, few)
@@ -121,7 +124,7 @@ class Run:
         """Whether descents can slide along the region's walls."""
         return has_normals(self.call.target, self._sample[None, None])
 
-    def _check_repeats(self, x: Tensor, first: float, second: float) -> None:
+    def _check_repeats(self, first: float, second: float) -> None:
         # Rounding may differ with the size of the batch, and the objective may work in single precision inside.
         if abs(first - second) > 64 * self.eps * abs(first) + 1e-5 * self.spread:
             raise Noisy
@@ -134,13 +137,11 @@ class Run:
         steps = self.random.normal(6, manifold.noise_size) * (size * self.eps**0.32 / 8 / math.sqrt(manifold.dim))
         steps[0] = 0
         rises = (objective(x.expand(6, *manifold.shape), steps).values - value).abs()
-        if objective.region is None or rises[0] < math.inf:
-            rounding = float(rises[1:].nan_to_num(posinf=0).median())
-            if rises[0] < math.inf and rises[0] > 0.1 * rounding:
-                self._check_repeats(x, value, float(objective(x[None]).values))
-        eps = torch.finfo(rises.dtype).eps
         inside = rises[1:][rises[1:] < math.inf]
         local = float(inside.median()) if len(inside) else math.sqrt(self.eps) * self.spread
+        if rises[0] > 0.1 * local:
+            self._check_repeats(value, float(objective(x[None]).values))
+        eps = torch.finfo(rises.dtype).eps
         self.tally.tolerance = local + 8 * eps * abs(value) + 8 * self.eps * min(abs(value), self.spread)
 
     def report(self, phase: str, temperature: float, values: Tensor, **fields: Tensor | None) -> None:

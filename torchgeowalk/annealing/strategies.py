@@ -25,25 +25,37 @@ def cloud_size(run: Run, restarts: int = 0) -> int:
     return run.walkers or int(max(least, min(wanted, left / (40 + 4 * dim))))
 
 
-def converge(run: Run, search: Recombination, islands: list[int]) -> Strategy:
-    """Run clouds until each has settled, or is clearly no better than the best."""
-    tally = run.tally
+def converge(run: Run, search: Recombination, islands: list[int], coarse: float = 0.0) -> Strategy:
+    """Run clouds until each has settled, or is clearly no better than the best.
+
+    A cloud whose values spread by less than ``coarse`` has chosen its basin. The last digits can take far longer than
+    that did, so it is then left to ``run.errands``, and the caller can restart.
+    """
+    tally, objective = run.tally, run.objective
+    # Far from a minimum a cloud swells, which helps only on an unbounded space.
+    limit = 0.9 * run.step if run.manifold.compact else None
     while islands:
-        for _ in range(REVIEW):
-            points, values = search.stage(run.objective)
+        for index in range(REVIEW):
+            early = search.stages < 4 * REVIEW and index % 2
+            points, values = search.stage(objective, limit=limit if early or not index else None)
         spread = deviation(values)
         run.report("recombine", float(spread.mean()) / math.sqrt(run.manifold.dim / 2), values, step=search.step)
-        done = search.finished()
-        lowest, index = values.min(-1)
-        if tally.best < math.inf:
-            matched = (10 * spread < tally.tolerance) & (lowest > tally.best - tally.tolerance)
-            done |= (spread > 0) & (matched | (lowest - 50 * spread > tally.best))
+        lowest, best = values.min(-1)
+        follows = (lowest > tally.best - tally.tolerance) | (lowest - 5 * spread > objective.value)
+        beaten = lowest - 50 * spread > objective.value + tally.tolerance
+        # Where the value is a small difference of large terms, rounding shows as a spread that will not shrink.
+        rounded = (spread < 16 * run.eps * run.spread) & (search.idle > 0)
+        done = search.finished() | rounded | ((spread > 0) & (beaten | (follows & (10 * spread < tally.tolerance))))
         if done.any():
             ended = done.tolist()
-            best = points[torch.arange(len(index), device=index.device), index]
-            tally.add(list(itertools.compress(islands, ended)), best[done], lowest[done], 3 * spread[done])
+            ends = points[torch.arange(len(best), device=best.device), best]
+            tally.add(list(itertools.compress(islands, ended)), ends[done], lowest[done], 5 * spread[done])
             islands = [island for island, over in zip(islands, ended, strict=True) if not over]
             search.keep(~done)
+        if islands and 0 < spread[~done].max() < coarse and len(run.errands) < 2:
+            search.resize(min(search.walkers, cloud_size(run)))
+            run.errands.append(converge(run, search, islands))
+            return
         yield False
 
 
@@ -73,7 +85,7 @@ def wide_clouds(run: Run) -> Strategy:
     for restarts in itertools.count():
         size = cloud_size(run, min(restarts, 6))
         search = Recombination.start(run.manifold, run.screen(1), size, 0.7 * run.step)
-        yield from converge(run, search, run.tally.enrol(1))
+        yield from converge(run, search, run.tally.enrol(1), coarse=2e-3 * run.spread)
         yield True
 
 
@@ -85,7 +97,7 @@ def narrow_clouds(run: Run) -> Strategy:
         count = max(1, min(4 << min(restarts, 6), most, 2**16 // run.manifold.noise_size**2))
         steps = run.step * 0.3 * 10 ** -run.random.uniform(count)
         search = Recombination.start(run.manifold, run.screen(count), size, steps)
-        yield from converge(run, search, run.tally.enrol(count))
+        yield from converge(run, search, run.tally.enrol(count), coarse=2e-3 * run.spread)
         yield True
 
 
@@ -108,6 +120,30 @@ def tempering(run: Run) -> Strategy:
         best = points[torch.arange(2, device=x.device), values.argmin(-1)]
         yield from polish(run, best, run.tally.enrol(2), 0.01 * run.step, temperature)
         yield True
+
+
+def jumps(run: Run) -> Strategy:
+    """Reheat one factor or coordinate of the best minimum at a time. Clouds often get all but a few of them right."""
+    manifold, objective, tally = run.manifold, run.objective, run.tally
+    count = run.walkers or min(256, 1 + 2**20 // manifold.size)
+    origin, tries = math.inf, 0
+    while True:
+        if tally.best < origin - tally.tolerance:
+            origin, tries = tally.best, 0
+        if (
+            tally.point is not None
+            and not run.errands
+            and origin < objective.value + 2 * tally.tolerance
+            and tries < 150 * manifold.dim
+        ):
+            z = run.random.normal(count, manifold.noise_size) * run.step
+            x = tally.point.expand(count, *manifold.shape)
+            values = objective(x, z * factor_mask(manifold, run.random.uniform(count))).values
+            tries += count
+            run.report("jump", 0.0, values)
+            if objective.value < origin - 2 * tally.tolerance:
+                run.errands.append(polish(run, objective.point[None], tally.enrol(1), 0.01 * run.step, 0.0))
+        yield False
 
 
 def hopping(run: Run) -> Strategy:

@@ -23,6 +23,7 @@ class Tally:
         self.lowest: list[float] = []
         self.ends: dict[int, End] = {}
         self.best = math.inf
+        self.point: Tensor | None = None
         #: Values this close are the same minimum.
         self.tolerance = 0.0
 
@@ -33,10 +34,11 @@ class Tally:
     def add(self, islands: list[int], points: Tensor, values: Tensor, slack: Tensor) -> None:
         for index, (island, value, margin) in enumerate(zip(islands, values.tolist(), slack.tolist(), strict=True)):
             if value < self.lowest[island]:
-                self.lowest[island], self.best = value, min(value, self.best)
-                self.ends[island] = End(value, margin, points[index].clone())
+                self.lowest[island], self.ends[island] = value, End(value, margin, points[index].clone())
+                if value < self.best:
+                    self.best, self.point = value, self.ends[island].point
         if len(self.ends) > 2 * KEPT:
-            self.ends = dict(self.losers()[:KEPT] + sorted(self.ends.items(), key=_value)[:1])
+            self.ends = dict(self.losers()[:KEPT])
 
     def agrees(self, value: float) -> bool:
         return value <= self.best + self.tolerance

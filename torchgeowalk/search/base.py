@@ -37,6 +37,10 @@ class Search:
         raise NotImplementedError
 
     @property
+    def stages(self) -> int:
+        return self.state["stages"]
+
+    @property
     def step(self) -> Tensor:
         """The root mean square of each coordinate of a step, ``(islands,)``."""
         raise NotImplementedError

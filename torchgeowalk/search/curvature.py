@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 #: With more coordinates than this, only the last ``MEMORY`` steps are remembered.
-DENSE, MEMORY = 128, 16
+DENSE, MEMORY = 256, 16
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
@@ -12,23 +12,32 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 class Dense:
-    """The whole matrix. Unlike a limited memory, it can learn the many ridges that meet at a kink."""
+    """The whole matrix, which can learn the many ridges that meet at a kink.
+
+    It is kept as ``root @ root.mT``, so that rounding cannot make it indefinite however badly it is conditioned.
+    """
 
     def __init__(self, scale: Tensor, n: int) -> None:
-        self.matrix = scale * torch.eye(n, dtype=scale.dtype, device=scale.device)
+        self.root = scale.sqrt() * torch.eye(n, dtype=scale.dtype, device=scale.device)
 
     def apply(self, g: Tensor) -> Tensor:
-        return torch.bmm(g, self.matrix)
+        self.white = torch.bmm(g, self.root)
+        return torch.bmm(self.white, self.root.mT)
 
     def learn(self, s: Tensor, y: Tensor, rho: Tensor) -> None:
-        """From a step ``s`` that changed the gradient by ``y``. ``rho`` is ``1 / (s·y)``, or 0 to learn nothing."""
-        u = self.apply(y)
-        ratio = rho * dot(y, u)
-        v = rho * torch.addcmul(-u, s, 1 + ratio, value=0.5)
-        self.matrix.baddbmm_(torch.cat([s, v], 1).mT, torch.cat([v, s], 1))
+        """From a step ``s``, against the last result of ``apply``, that changed the gradient by ``y``.
+
+        ``rho`` is ``1 / (s·y)``, or 0 to learn nothing.
+        """
+        along = self.white * (rho.sqrt() / torch.linalg.vector_norm(self.white, dim=-1, keepdim=True))
+        self.root.addcmul_(s.mT, torch.addcmul(along, torch.bmm(y, self.root), rho).nan_to_num_(0, 0, 0), value=-1)
+
+    def forget(self, walkers: Tensor, rate: float) -> None:
+        """Enlarge the matrix. Each kink that is crossed shrinks it, and old kinks would soon stifle the steps."""
+        self.root *= torch.where(walkers, 1 + rate / 2, 1.0)
 
     def keep(self, index: Tensor) -> None:
-        self.matrix = self.matrix[index]
+        self.root = self.root[index]
 
 
 class Limited:
@@ -51,6 +60,9 @@ class Limited:
         self.w[:, slot], self.y[:, slot], self.d[..., slot] = row, y, product
         self.scale = torch.where(rho > 0, product / dot(y, y), self.scale)
         self.slot = (self.slot + 1) % MEMORY
+
+    def forget(self, walkers: Tensor, rate: float) -> None:
+        """A limited memory forgets by itself."""
 
     def keep(self, index: Tensor) -> None:
         self.scale, self.w, self.y, self.d = self.scale[index], self.w[index], self.y[index], self.d[index]

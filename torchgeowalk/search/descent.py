@@ -15,80 +15,87 @@ from torchgeowalk.target import Target
 
 #: Trials in a stage. Walkers retire between stages.
 TRIALS = 6
+#: Until this stage steps are long, and even a smooth objective looks kinked.
+YOUTH = 6
 
 
 class Descent:
-    """BFGS in the frame of ``manifold.walk``, from each of the points ``(n, *shape)``.
+    """BFGS in the frame of ``manifold.walk``, from each of the points ``(n, *shape)``. The first steps have ``length``.
 
-    Every walker makes one trial at a time, inside its own bracket, until it meets the weak Wolfe conditions. Those
-    make a step cross a kink, so that BFGS learns the ridge (Lewis and Overton 2013). With ``barrier``, the region's
-    levels, which must be differentiable, add a logarithmic barrier that fades as the walker settles.
+    There is no line search, so walkers never wait for each other. A trial is taken if it is lower, and BFGS learns from
+    it even if it is not: that is how it finds the ridge of a kink. With ``barrier``, the region's levels, which must be
+    differentiable, add a logarithmic barrier that fades as the walker settles.
     """
 
     def __init__(self, objective: Objective, x: Tensor, length: float, barrier: bool = False) -> None:
         self.objective, self.barrier, self.stages = objective, barrier, 0
-        manifold = objective.manifold
+        manifold, region = objective.manifold, objective.region
         self.longest = manifold.longest_step * math.sqrt(manifold.dim) / 2
-        f, g, wall, push = self._score(x, None)[1:]
-        #: The lowest point of each walker, its value, and a bound on what it has lately gained in a stage.
-        self.points, self.values, self.pace = x.clone(), f.flatten().clone(), torch.full_like(f.flatten(), math.inf)
+        #: For each walker that is still active: its point ``x``, value ``f``, gradient ``g``, and the factor ``t``
+        #: and trust ``radius`` that limit its next step.
+        self.now = now = self._score(x, None)
         self.active = torch.arange(len(x), device=x.device)
-        steepness = torch.linalg.vector_norm(g, dim=-1, keepdim=True).clamp_min(1e-30)
+        #: For every walker: its point, its value, and how much further it might fall.
+        self.points, self.values = x.clone(), now["f"].flatten().clone()
+        self.slack = torch.full_like(self.values, math.inf)
+        self.past = [self.values.clone()]
+        steepness = torch.linalg.vector_norm(now["g"], dim=-1, keepdim=True).clamp_min(1e-30)
+        now["t"], now["idle"] = torch.ones_like(steepness), torch.zeros_like(steepness)
+        now["radius"] = torch.full_like(steepness, 2 * length)
+        if barrier and region is not None:
+            now["weight"] = 0.03 * length * steepness / math.sqrt(region.levels(x[:1]).shape[-1])
         n = manifold.noise_size
         self.inverse = (curvature.Dense if n <= curvature.DENSE else curvature.Limited)(length / steepness, n)
-        self.now = {"x": x, "f": f, "g": g}
-        if barrier and wall is not None and push is not None:
-            assert objective.region is not None
-            weight = 0.03 * length * steepness / math.sqrt(objective.region.levels(x[:1]).shape[-1])
-            self.now |= {"wall": wall, "push": push, "weight": weight}
-        self._aim()
 
-    def _score(self, x: Tensor, steps: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    def _score(self, x: Tensor, steps: Tensor | None) -> dict[str, Tensor]:
         x, f, g = self.objective(x, steps, gradient=True)
         region = self.objective.region
         assert g is not None
-        if not self.barrier or region is None:
-            return x, f.view(-1, 1, 1), g.unsqueeze(1), None, None
-        margin = torch.finfo(g.dtype).eps  # so that a start on the boundary has a finite value
-        wall, slope, _ = value_and_gradient(lambda x: (-(margin - region.levels(x)).abs().log().sum(-1), ()), x)
-        push = self.objective.manifold.components(x, slope.nan_to_num(0, 0, 0))
-        return x, f.view(-1, 1, 1), g.unsqueeze(1), wall.nan_to_num(0, 0, 0).view(-1, 1, 1), push.unsqueeze(1)
+        found = {"x": x, "f": f.view(-1, 1, 1), "g": g.unsqueeze(1)}
+        if self.barrier and region is not None:
+            margin = torch.finfo(g.dtype).eps  # so that a start on the boundary has a finite value
+            wall, slope, _ = value_and_gradient(lambda x: (-(margin - region.levels(x)).abs().log().sum(-1), ()), x)
+            push = self.objective.manifold.components(x, slope).nan_to_num(0, 0, 0)
+            found |= {"wall": wall.nan_to_num(0, 0, 0).view(-1, 1, 1), "push": push.unsqueeze(1)}
+        return found
 
-    def _aim(self, fresh: Tensor | None = None) -> None:
-        """Choose a direction, and open a new bracket for the ``fresh`` walkers, by default all."""
-        now = self.now
-        g = torch.addcmul(now["g"], now["weight"], now["push"]) if self.barrier else now["g"]
-        p = self.inverse.apply(g).neg_().nan_to_num_(0, 0, 0)
-        now["p"], now["slope"] = p, dot(g, p)
-        t = (self.longest / torch.linalg.vector_norm(p, dim=-1, keepdim=True)).clamp_max_(1)
-        if fresh is None:
-            now["t"], now["low"], now["high"] = t, torch.zeros_like(t), torch.full_like(t, math.inf)
-        else:
-            now["t"] = torch.where(fresh, t, now["t"])
-            now["low"], now["high"] = now["low"].masked_fill(fresh, 0), now["high"].masked_fill(fresh, math.inf)
+    def _merit(self, at: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """What is minimised, and its gradient."""
+        if not self.barrier:
+            return at["f"], at["g"]
+        weight = self.now["weight"]
+        return at["f"] + weight * at["wall"], torch.addcmul(at["g"], weight, at["push"])
 
-    def _trial(self) -> None:
-        now = self.now
-        t, slope = now["t"], now["slope"]
-        s = t * now["p"]
-        x, f, g, wall, push = self._score(now["x"], s.squeeze(1))
-        rise, y = (f - now["f"]).to(g.dtype), g - now["g"]
-        if wall is not None and push is not None:
-            rise, y = rise + now["weight"] * (wall - now["wall"]), y + now["weight"] * (push - now["push"])
-        expected, bend = t * slope, dot(s, y)
-        lower = rise < 1e-4 * expected
-        # A step that is still steep is taken if a longer one has failed narrowly, as it does at a wall or a cliff.
-        taken = lower & ((bend > -0.1 * expected) | (now["high"] < 1.1 * t) | (t > 1e3))
-        self.inverse.learn(s, y, torch.where(taken & (bend > -1e-3 * expected), bend, math.inf).reciprocal_())
-        now["x"] = torch.where(self.objective.manifold.per_point(taken.view(-1)), x, now["x"])
-        for name, new in (("f", f), ("g", g), ("wall", wall), ("push", push)):
-            if new is not None:
-                now[name] = torch.where(taken, new, now[name])
-        now["low"], now["high"] = low, high = torch.where(lower, t, now["low"]), torch.where(lower, now["high"], t)
-        # The least of the parabola through what is known, where nothing shorter has been tried.
-        shrink = (0.5 * expected / (expected - rise)).nan_to_num_(0).clamp_(0.2, 0.5)
-        now["t"] = torch.where(low > 0, torch.minimum(4 * low, low.lerp(high.clamp_max(1e30), 0.5)), t * shrink)
-        self._aim(taken)
+    def _trial(self, watch: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns the step's length, the fall that its slope promised, and if asked to ``watch``, whether it met a kink."""
+        now, manifold = self.now, self.objective.manifold
+        f, g = self._merit(now)
+        p = self.inverse.apply(g).nan_to_num_(0, 0, 0)
+        full = torch.linalg.vector_norm(p, dim=-1, keepdim=True)
+        t = torch.minimum(now["t"], now["radius"] / full)
+        s = p * -t
+        trial = self._score(now["x"], s.squeeze(1))
+        new_f, new_g = self._merit(trial)
+        y = new_g - g
+        promise, bend = -dot(s, g), dot(s, y)
+        lower, ratio = new_f < f, bend / promise
+        # A higher trial teaches only if it overshot a minimum along the line, and did not run into a pole.
+        teaches = (ratio > torch.where(lower, 0.1, 1.0)) & (ratio < 1e4) & (new_f < math.inf)
+        self.inverse.learn(s, y, torch.where(teaches, bend, math.inf).reciprocal_())
+        now["t"] = (t * torch.where(lower, 3.0, 0.3)).masked_fill_(teaches, 1)
+        radius, length = now["radius"], t * full
+        shrunk = torch.where(2 * length > radius, 0.7 * radius, radius)
+        now["radius"] = torch.where(lower, torch.maximum(radius, 2 * length), shrunk).clamp_max_(self.longest)
+        now["x"] = torch.where(manifold.per_point(lower.view(-1)), trial.pop("x"), now["x"])
+        for name, new in trial.items():
+            now[name] = torch.where(lower, new, now[name])
+        if not watch:
+            return length, promise, None
+        # On a smooth objective, the mean of the two slopes gives the change of value.
+        kinked = ((new_f - f) / promise + 1 - ratio / 2).abs() > 0.05 * ratio.abs() + 0.01
+        if self.stages >= YOUTH:
+            self.inverse.forget(kinked, 2 / max(manifold.dim, 8))
+        return length, promise, kinked
 
     def stage(self, bar: Tensor | float = math.inf, record: float = math.inf, tolerance: float = 0.0) -> None:
         """Make some trials, then retire the walkers that have settled, or cannot hope to get below ``bar``.
@@ -96,42 +103,42 @@ class Descent:
         ``bar`` is a number or one for each walker. A walker that beats ``record`` by more than ``tolerance`` goes on
         to the precision of the dtype. The others stop when they have less than ``tolerance`` to gain.
         """
-        now, active = self.now, self.active
-        before = self._merit()
-        for _ in range(TRIALS):
-            self._trial()
+        now, active, manifold = self.now, self.active, self.objective.manifold
+        before = self._merit(now)[0]
+        trials = [self._trial(self.stages >= YOUTH or index >= TRIALS - 3) for index in range(TRIALS)]
         self.stages += 1
-        f, gained = now["f"].flatten(), (before - self._merit()).nan_to_num(0, math.inf, 0)
-        pace = torch.maximum(gained, 0.3 * self.pace[active].nan_to_num(posinf=0))
+        kinked = torch.stack([kinks for _, _, kinks in trials[-3:] if kinks is not None]).any(0).flatten()
+        f, gained = now["f"].flatten(), (before - self._merit(now)[0]).flatten()
+        length, promise = trials[-1][0].flatten(), trials[-1][1].flatten()
         floor = torch.finfo(f.dtype).eps * f.abs()
-        length = torch.linalg.vector_norm(now["t"] * now["p"], dim=(1, 2))
-        tight = now["high"].flatten() <= 1.001 * now["low"].flatten()
-        promise = -(now["t"] * now["slope"]).flatten()
-        settled = ~(length > resolution(self.objective.manifold, now["x"]) / 4) | tight | ~(promise + gained > floor)
+        now["idle"] = (now["idle"] + TRIALS).masked_fill_((gained > floor).view(-1, 1, 1), 0)
+        settled = ~(length > resolution(manifold, now["x"]) / 4) | ~(promise + gained > floor)
+        settled |= now["idle"].flatten() > 12 + 2 * min(manifold.dim, 100)
+        # Progress along ridges comes in fits and starts, so there it is judged over a longer time.
+        lately = (self.past[self.stages * 2 // 3][active] - f).abs()
+        hope = torch.where(kinked, 6 * lately, (3 + self.stages) * gained) + promise
         if self.barrier:
-            weight = now["weight"].flatten()
-            fade = (settled | (gained < weight)) & (weight > torch.maximum(floor, 1e-3 * floor.new_tensor(1e-30)))
-            fade &= ~settled | (gained > 0) | (self.stages < 40)
-            pace, settled = torch.maximum(pace, weight.to(pace)), settled & ~fade
-            now["weight"] = torch.where(fade, 0.1 * weight, weight).view(-1, 1, 1)
-            self._aim(fade.view(-1, 1, 1))
-        self.points[active], self.values[active], self.pace[active] = now["x"], f, pace
-        hope = pace * (4 + self.stages)
+            settled, hope = self._fade(settled, gained + promise, floor), hope + 10 * now["weight"].flatten()
+        self.points[active], self.values[active], self.slack[active] = now["x"], f, hope
+        self.past.append(self.values.clone())
         gap = f - (bar[active] if isinstance(bar, Tensor) else bar)
         done = settled | (gap > hope + tolerance) | ((hope < tolerance) & (f > record - tolerance)) | ~f.isfinite()
         if done.any():
+            self.slack[active[settled]] = 0
             index = (~done).nonzero().squeeze(1)
             self.active, self.now = active[index], {name: part[index] for name, part in now.items()}
             self.inverse.keep(index)
 
-    def _merit(self) -> Tensor:
+    def _fade(self, settled: Tensor, progress: Tensor, floor: Tensor) -> Tensor:
+        """Weaken the barrier of walkers that are near its minimum. Returns which have settled for good."""
         now = self.now
-        return (now["f"] + now["weight"] * now["wall"] if self.barrier else now["f"]).flatten()
-
-    @property
-    def slack(self) -> Tensor:
-        """How much further each walker might fall."""
-        return 4 * self.pace
+        weight = now["weight"].flatten()
+        # The barrier is spent once it is lost in the value's rounding, or holds the walker only a rounding from a wall.
+        force = torch.linalg.vector_norm(now["g"], dim=(1, 2)) * resolution(self.objective.manifold, now["x"])
+        fade = (settled | (progress < weight)) & (weight > torch.maximum(floor, force) / 4) & (weight > 1e-30)
+        now["weight"] = torch.where(fade, 0.2 * weight, weight).view(-1, 1, 1)
+        now["t"], now["idle"] = (now[key].masked_fill(fade.view(-1, 1, 1), to) for key, to in (("t", 1), ("idle", 0)))
+        return settled & ~fade
 
     @property
     def finished(self) -> bool:

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.engine import Engine
+from torchgeowalk.search.footprint import Footprint
 from torchgeowalk.target import Geodesics, Target
+
+
+#: Points in the call that measures the objective's footprint.
+PROBE = 7
 
 
 class Finished(Exception):
@@ -52,9 +57,9 @@ class Objective:
         self.home, self.budget, self.stop_below = home, budget, stop_below
         #: The record.
         self.point, self.value = home, math.inf
-        #: How many of the evaluations had a gradient.
-        self.gradients = 0
-        #: The most points in one call. The objective's own temporaries are unknown, and a CPU gains little beyond it.
+        #: Work so far, in plain evaluations. A call costs as much as several, and a gradient triples the cost.
+        self.effort = 0
+        #: The most points in one call: a guess, until ``measure`` is called.
         self.width = max(1, min(256 if home.is_cpu else 2**14, 2**22 // manifold.size))
 
     @property
@@ -75,11 +80,23 @@ class Objective:
             start = end
         return Scored(*[torch.cat(parts) for parts in zip(*chunks, strict=True) if parts[0] is not None])
 
+    def measure(self, x: Tensor) -> Tensor:
+        """The values at points ``(n, *shape)``. The first few show what ``width`` suits the objective."""
+        footprint, first = Footprint(PROBE), int(min(PROBE, self.left, len(x)))
+        self.engine.evaluations += first
+        with footprint:
+            values = _score(self.target, x[:first], None, None, False).values
+        self.note(x, values)
+        # On a CPU, temporaries that outgrow the cache cost several times as much for each point.
+        room, most = (2**21, 2**10) if x.is_cpu else (2**28, 2**16)
+        self.width = max(1, min(most, max(room // footprint.largest, min(4, 2**27 // footprint.largest))))
+        return torch.cat([values, self(x[first:]).values]) if len(x) > first else values
+
     def _chunk(self, x: Tensor, steps: Tensor | None, gradient: bool) -> Scored:
         engine, manifold = self.engine, self.manifold
         home = None if self.region is None and manifold.compact else self.home
         engine.evaluations += x.shape[0]
-        self.gradients += x.shape[0] * gradient
+        self.effort += (x.shape[0] + 8) * (3 if gradient else 1)
         engine.compiler.spend(engine.compiler.estimate(1, x.numel()))
         if engine.compiler.active and x.shape[0] > 1 and not manifold.is_complex:
             # Populations grow and walkers retire, so one graph must serve every count.

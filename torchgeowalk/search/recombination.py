@@ -73,9 +73,10 @@ class Recombination(Search):
         islands, n = root.shape[0], manifold.noise_size
         dense = n <= DENSE
         rates = _rates(walkers - 1, n, dense, root.dtype, root.device)
-        if limit is not None or (manifold.longest_step < math.inf and state["stages"] % 4 == 0):
-            cap = min(manifold.longest_step, math.inf if limit is None else limit)
-            root = root * (cap / self.step.clamp_min(1e-36)).clamp_max(1)[:, None, None]
+        if limit is None and state["stages"] % REVIEW == 0 and manifold.longest_step < math.inf:
+            limit = manifold.longest_step
+        if limit is not None:
+            root = root * (limit / self.step.clamp_min(1e-36)).clamp_max(1)[:, None, None]
 
         # The centre is a step away from the last one, like the cloud, so that one call of walk serves both.
         z = objective.random.normal(islands, walkers - 1, n)
@@ -104,6 +105,18 @@ class Recombination(Search):
             state["level"] = torch.minimum(level, state["level"])
         return points, values
 
+    def resize(self, walkers: int) -> None:
+        self.state = {**self.state, "walkers": max(walkers, 3)}
+
+    @property
+    def walkers(self) -> int:
+        return self.state["walkers"]
+
+    @property
+    def idle(self) -> Tensor:
+        """For how many stages each island's median has not fallen."""
+        return self.state["idle"]
+
     @property
     def step(self) -> Tensor:
         return torch.linalg.vector_norm(self.state["root"], dim=(1, 2)) / math.sqrt(self.manifold.noise_size)
@@ -117,7 +130,7 @@ class Recombination(Search):
         state = self.state
         values, step = state["values"], self.step
         lowest = values.amin(-1)
-        flat = values.amax(-1) - lowest <= 2 * torch.finfo(values.dtype).eps * lowest.abs()
+        flat = values.amax(-1) - lowest <= 4 * torch.finfo(values.dtype).eps * lowest.abs()
         patience = 60 + 60 * self.manifold.dim / state["walkers"]
         moving = (step > resolution(self.manifold, state["anchor"]) / 2) & (step < math.inf)
         return flat | ~moving | (state["idle"] > patience)
