@@ -142,11 +142,13 @@ def our_walk(case: Case, start: Tensor, step: float, compile: bool) -> Callable[
     target = Target(case.manifold, None, case.log_prob, True, None, Geodesics(case.manifold), torch.ones(1, 1, 1))
     population = engine.populate(target, gw.kernels.GeodesicWalk(step), start[None, None])
     first = population.state
+    # A run fuses its steps. For matrix manifolds that takes too long to compile for so many rows.
+    together = STEPS if case.manifold.ndim == 1 and not isinstance(case.manifold, gw.Product) else 1
 
     def walk() -> Tensor:
         population.state = first
-        for _ in range(STEPS):  # singly, since fused steps would take minutes to compile for so many rows
-            engine.move(population, 1)
+        for _ in range(STEPS // together):
+            engine.move(population, together)
         return population.state.point[0, 0]
 
     return walk

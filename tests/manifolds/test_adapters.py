@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 from manifolds.table import SPAN, Orthant, both_dtypes
+from scipy.optimize import linear_sum_assignment
 
 import torchgeowalk as gw
 from torchgeowalk._geoopt import geoopt
@@ -155,3 +156,18 @@ def test_our_own_pass_through():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         gw.from_geoopt(*arguments)
+
+
+def test_anneal_finds_an_assignment_on_birkhoff():
+    costs = randomness().uniform(5, 5)
+    start = torch.full_like(costs, 0.2)
+    best = gw.anneal(geoopt.BirkhoffPolytope(), lambda x: (x * costs).sum((-1, -2)), init=start, seed=0)
+    assert float(best.value) == pytest.approx(costs[linear_sum_assignment(costs)].sum().item(), abs=1e-4)
+
+
+def test_anneal_on_siegels_half_space():
+    goal = torch.tensor([[0.3 + 0.5j, 0.1], [0.1, 0.4j]])
+    best = gw.anneal(
+        geoopt.UpperHalf(), lambda x: (x - goal).abs().square().sum((-1, -2)), init=1j * torch.eye(2), seed=0
+    )
+    torch.testing.assert_close(best.point, goal, atol=1e-3, rtol=0)

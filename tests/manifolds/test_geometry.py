@@ -139,6 +139,14 @@ def test_hyperbolic_geometry_at_radius_nine_in_float32(manifold):
     assert {name: float(error.abs().max()) for name, error in errors.items() if not error.abs().max() < 1e-2} == {}
 
 
+@pytest.mark.parametrize("manifold", [gw.Hyperbolic(3), gw.SPD(3), gw.SPD(10)], ids=str)
+def test_the_longest_flow_comes_back_in_float32(manifold):
+    random = randomness(torch.float32)
+    x = manifold.base_point(random.dtype, random.device).expand(200, *manifold.shape)
+    y, w, _ = manifold.flow(x, manifold.gaussian(x, 100 * random.normal(200, manifold.dim)))
+    assert manifold.dist(x, manifold.flow(y, -w)[0]).max() < 5e-3
+
+
 def test_charts_correction_is_its_jacobian():
     chart, random = build("graph chart"), randomness()
     for state in random.normal(4, 4):

@@ -20,6 +20,7 @@ class Law(NamedTuple):
     statistic: Callable
     truth: Any
     init: Any = None
+    ess: int | None = None
 
 
 def average(f, density, low, high):
@@ -60,7 +61,7 @@ def gaussian_on_h2(space, radius, init=None):
 
 def shell_at_nine(space, radius):
     truth = average(lambda r: r, lambda r: math.exp(-2 * (r - 8.75) ** 2) * math.sinh(r), 0, 20)
-    return Law(space, lambda x: -2 * (radius(x) - 8.75) ** 2, radius, truth)
+    return Law(space, lambda x: -2 * (radius(x) - 8.75) ** 2, radius, truth, ess=500)  # the walk is slow to go round
 
 
 def wishart(x):
@@ -98,6 +99,7 @@ LAWS = {
         lambda x: 4 * x[:, 0, 0],
         lambda x: torch.stack([x[:, 0, 0], x.det()], -1),
         [langevin(3, 4), 0],
+        ess=300,  # walkers keep their component, so each draw of the determinant takes a walker
     ),
     "torus across the seam": Law(gw.Torus(3), lambda x: -3 * x.cos().sum(-1), torch.cos, -langevin(2, 3)),
     "power": Law(build("power"), lambda x: 5 * x[..., 0].sum(-1), lambda x: x[..., 0], langevin(3, 5)),
@@ -127,7 +129,7 @@ LAWS = {
 
 def score(law, **options):
     """The worst error, in standard errors."""
-    estimate = gw.sample(law.space, law.log_prob, init=law.init, seed=0, **options).mean(law.statistic)
+    estimate = gw.sample(law.space, law.log_prob, init=law.init, ess=law.ess, seed=0, **options).mean(law.statistic)
     return ((estimate.value - torch.as_tensor(law.truth)).abs() / estimate.stderr).max()
 
 

@@ -67,7 +67,7 @@ def hot_path(manifold, cover, x, z, q, c):
     if cover is not None:
         moved = cover.move(q, c)
         results += [*cover.lower(moved), cover.offset(q, moved), cover.log_jacobian(c), cover.components(q, moved)]
-        results.append(cover.center(q))
+        results += [cover.center(q), cover.glide(q, c)]
     return results
 
 

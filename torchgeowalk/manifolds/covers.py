@@ -35,6 +35,10 @@ class Cover:
         """Preserves ``dq``, and ``-c`` undoes it."""
         return q + c
 
+    def glide(self, q: Tensor, c: Tensor) -> Tensor:
+        """Like ``move``, and along a line: ``s * c`` and then ``t * c`` is ``(s + t) * c``. Slice sampling needs that."""
+        return self.move(q, c)
+
     def offset(self, start: Tensor, q: Tensor) -> Tensor:
         """The ``c`` with ``move(start, c) == q``."""
         return q - start

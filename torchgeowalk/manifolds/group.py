@@ -114,6 +114,12 @@ class GroupCover(Cover):
             change = linalg.solve(linalg.eye(a) - 0.5 * a, a)
         return self.group.flatten(linalg.reorthonormalize(x + linalg.matmul(x, change)))
 
+    def glide(self, q: Tensor, c: Tensor) -> Tensor:
+        x, a = self.group.unflatten(q), self.group.hat(c)
+        if self.group.reach == math.inf:
+            return self.group.flatten(self.group.translate(x, a, math.inf))
+        return self.group.flatten(linalg.reorthonormalize(x @ torch.linalg.matrix_exp(a)))
+
     def offset(self, start: Tensor, q: Tensor) -> Tensor:
         x = self.group.unflatten(start)
         change = x.mH @ (self.group.unflatten(q) - x)

@@ -27,7 +27,7 @@ class Hyperbolic(Manifold):
 
     has_distance = has_reference = True
     log_volume = injectivity_radius = math.inf
-    reach = 8.0
+    reach = 4.0  # going out and coming back magnifies rounding by exp(2 * length)
 
     def __init__(self, n: int) -> None:
         super().__init__()

@@ -203,7 +203,7 @@ class _IsometricCover(Cover):
     def __init__(self, manifold: Isometric, base: Cover) -> None:
         super().__init__(manifold, base.size, base.dim)
         self.base, self.preferred = base, base.preferred
-        for method in ("move", "offset", "log_jacobian", "components", "center"):
+        for method in ("move", "glide", "offset", "log_jacobian", "components", "center"):
             setattr(self, method, getattr(base, method))
 
     def lift(self, x: Tensor, random: Randomness) -> Tensor:

@@ -169,6 +169,9 @@ class _PowerCover(Cover):
     def move(self, q: Tensor, c: Tensor) -> Tensor:
         return self.base.move(self._split(q), self._split(c)).flatten(-2)
 
+    def glide(self, q: Tensor, c: Tensor) -> Tensor:
+        return self.base.glide(self._split(q), self._split(c)).flatten(-2)
+
     def offset(self, start: Tensor, q: Tensor) -> Tensor:
         return self.base.offset(self._split(start), self._split(q)).flatten(-2)
 

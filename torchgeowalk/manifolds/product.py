@@ -188,6 +188,9 @@ class _ProductCover(Cover):
     def move(self, q: Tensor, c: Tensor) -> Tensor:
         return torch.cat([cover.move(a, b) for cover, a, b in self._shares((q, self.sizes), (c, self.dims))], -1)
 
+    def glide(self, q: Tensor, c: Tensor) -> Tensor:
+        return torch.cat([cover.glide(a, b) for cover, a, b in self._shares((q, self.sizes), (c, self.dims))], -1)
+
     def offset(self, start: Tensor, q: Tensor) -> Tensor:
         shares = self._shares((start, self.sizes), (q, self.sizes))
         return torch.cat([cover.offset(a, b) for cover, a, b in shares], -1)

@@ -19,6 +19,15 @@ def _symmetric(a: Tensor) -> Tensor:
     return 0.5 * (a + a.mT)
 
 
+def _resolved(x: Tensor) -> Tensor:
+    """``x``, and NaN where rounding could make it singular, so that no function is called there. Units do not matter."""
+    limits, plain = torch.finfo(x.dtype), x.detach()
+    margin = 4 * x.shape[-1] * limits.eps * linalg.eye(x)
+    definite = torch.linalg.cholesky_ex(plain - margin * plain)[1] == 0
+    in_range = plain.diagonal(dim1=-2, dim2=-1).log().abs().amax(-1) < 0.5 * math.log(limits.max)
+    return torch.where((definite & in_range)[..., None, None], x, math.nan)
+
+
 class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
     """Symmetric positive definite ``(n, n)`` with the affine-invariant metric tr(X⁻¹AX⁻¹B).
 
@@ -38,7 +47,7 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
         self.shape, self.dim = (n, n), n * (n + 1) // 2
         self.curvature = (-0.5 if n > 1 else 0.0, 0.0)
         self.longest_step = 2 / math.sqrt(n)
-        self.reach = 4 * math.sqrt(n)
+        self.reach = 2.5 * math.sqrt(n)  # longer steps are too ill-conditioned to undo in float32
 
     def __repr__(self) -> str:
         return f"SPD({self.n})"
@@ -90,11 +99,15 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
         root = factor + factor @ linalg.expm1(0.5 * a, bound / 2)
         return _symmetric(root @ root.mT), _symmetric(root @ a @ root.mT)
 
+    def flow(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor | float]:
+        y, w, log_jacobian = super().flow(x, v)
+        return _resolved(y), w, log_jacobian
+
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
         factor = linalg.cholesky(x)
         a = self._hat(0.5 * linalg.shorten(c, self.reach))
         root = factor + linalg.matmul(factor, linalg.expm1(a, self.reach / 2))
-        return _symmetric(linalg.matmul(root, root.mT)), 0.0
+        return _resolved(_symmetric(linalg.matmul(root, root.mT))), 0.0
 
     def dist(self, x: Tensor, y: Tensor, keepdim: bool = False) -> Tensor:
         # Its singular values are 2 sinh(log(λ) / 2) for the eigenvalues λ of x⁻¹y, which keeps digits near and far.
@@ -116,7 +129,7 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
     def assemble(self, free: Tensor, z: Tensor) -> Tensor:
         lower = linalg.triangle(free[..., self.n :], self.n, diagonal=False)
         factor = (lower + linalg.eye(lower)) * free[..., : self.n].exp().unsqueeze(-1)
-        return _symmetric(factor @ factor.mT)
+        return _resolved(_symmetric(factor @ factor.mT))
 
     def features(self, x: Tensor) -> Tensor:
         return self.free(x)[0]

@@ -34,6 +34,7 @@ def check_cover(cover: Cover, x: Tensor, random: Randomness, judge: Judge, draws
     moved = cover.move(q, c)
     judge.small("cover: lower undoes lift", point_gap(manifold, x, cover.lower(q)[0]))
     judge.small("cover: -c undoes move", gap(q, cover.move(moved, -c)))
+    judge.small("cover: glide composes", gap(cover.glide(q, 3 * c), cover.glide(cover.glide(q, c), 2 * c)))
     judge.small("cover: offset inverts move", gap(c, cover.offset(q, moved)))
     judge.small("cover: center", gap(q[:, None], cover.center(q[:, None].expand(-1, 3, -1))))
     gradient = random.normal(len(x), cover.size)

@@ -142,13 +142,13 @@ def _check_gradients(manifold: Manifold, x: Tensor, random: Randomness, judge: J
 
 
 def _check_drift(manifold: Manifold, x: Tensor, random: Randomness, judge: Judge, steps: int) -> None:
-    y, start = x, manifold.flatten(x)
+    y = x
     for step in range(steps):
         z = random.normal(len(x), manifold.noise_size) * (0.3 / math.sqrt(manifold.dim))
         moved = manifold.walk(y, z)[0] if step % 2 else manifold.flow(y, manifold.gaussian(y, z))[0]
-        if not manifold.compact:  # stay where coordinates keep their size
-            far = linalg.norm(manifold.flatten(moved) - start) > linalg.norm(start).clamp_min(1)
-            moved = torch.where(manifold.per_point(far.squeeze(-1)), y, moved)
+        if not manifold.compact:  # stay near the start, as both ends measure the chord, and so far from any edge
+            there, here = (manifold.norm(end, manifold.proju(end, moved - x), keepdim=True) for end in (moved, x))
+            moved = torch.where(there + here > 3, y, moved)
         y = moved
     name = f"drift over {steps} steps"
     judge.require(name, y.isfinite().all(), "the points are no longer finite")
