@@ -2,9 +2,11 @@
 
 from torchgeowalk import testing
 from torchgeowalk import kernels
+from torchgeowalk import optim
 from torchgeowalk import schedules
 from torchgeowalk.regions import Ball, Polytope, Region, Sublevel
 from torchgeowalk.sampling import Estimate, Samples, sample
+from torchgeowalk.volume import Gibbs, log_normalizer, log_volume
 
 from torchgeowalk.checks import ConvergenceWarning
 from torchgeowalk.annealing import Minimum, anneal

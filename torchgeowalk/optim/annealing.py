@@ -1,0 +1,186 @@
+"""The optimizer that needs only a closure's loss."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from torchgeowalk import checks
+from torchgeowalk.calls import require_memory
+from torchgeowalk.engine import Engine
+from torchgeowalk.observers.tensorboard import Writer
+from torchgeowalk.optim.base import AnnealingOptimizer, FullPrecision, moved
+from torchgeowalk.optim.closure import Findings, Skip, Trial
+from torchgeowalk.optim.joint import Joint
+from torchgeowalk.optim.stages import Outcome, Stage
+from torchgeowalk.randomness import Randomness
+from torchgeowalk.schedules import Schedule
+from torchgeowalk.search import Objective
+from torchgeowalk.target import Geodesics, Target
+
+
+class GeodesicAnnealing(AnnealingOptimizer):
+    """Global minimisation of a closure's loss by a population of walkers. It uses no gradients.
+
+    Each ``step(closure)`` is one stage. Afterwards the parameters hold the best point, and its loss is returned. That
+    point is scored again in every step, so the closure may use a new minibatch each time. By default the walkers form
+    a cloud that follows its best members along geodesics, narrows as it cools, and is reheated once it has settled.
+
+    Args:
+        params: Any mix of ``geoopt.ManifoldParameter`` and plain parameters, named or in groups. A group may carry its
+            own ``lr``, and a ``region`` that each of its parameters stays in.
+        lr: Multiplies the moves, whose size otherwise adapts. At 1, the first ones span a compact manifold, or are
+            about as large as a plain parameter's own entries.
+        walkers: How many times a step calls the closure; at least 4. By default it follows from the dimension.
+        schedule: With fixed temperatures, one for each step, the walkers do classical population annealing, and a step
+            calls the closure ``2 * walkers + 1`` times.
+        total_steps: Fits the default cooling to a loop of this length, ending in a refinement of the best point.
+        vectorize: Score all candidates in one call, under ``torch.vmap``. The closure must be plain torch code with no
+            side effects. The first step checks the result against separate calls.
+        seed: By default it is drawn once from torch's global generator, which is not used again.
+        writer: A ``SummaryWriter`` or a directory.
+        distributed: If a process group exists, all ranks step together, and minimise the mean of their losses.
+
+    >>> x = torch.nn.Parameter(torch.tensor([3.0, -2.0]))
+    >>> optimizer = GeodesicAnnealing([x], total_steps=40, seed=0)
+    >>> for _ in range(40):
+    ...     loss = optimizer.step(lambda: x.round().abs().sum())
+    >>> float(loss)
+    0.0
+    """
+
+    _kind = "GeodesicAnnealing"
+    _copied = (*AnnealingOptimizer._copied, "walkers", "vectorize")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1.0,
+        *,
+        walkers: int | None = None,
+        schedule: Schedule | None = None,
+        total_steps: int | None = None,
+        vectorize: bool = False,
+        seed: int | None = None,
+        writer: "Writer | None" = None,
+        distributed: bool = True,
+    ) -> None:
+        if not isinstance(vectorize, bool):
+            raise TypeError(f"vectorize must be True or False, got {vectorize!r}.")
+        self.walkers = None if walkers is None else max(checks.count("walkers", walkers, 2), 4)
+        self.vectorize = vectorize
+        super().__init__(params, {"lr": lr}, schedule, total_steps, seed, writer, distributed)
+        self.run["evaluations"] = 0
+        self._trainable()
+
+    def _forget(self) -> None:
+        self._joint: Joint | None = None
+        self._layout: list[Any] = []
+        self._findings = Findings()
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"walkers": self.walkers, "vectorize": self.vectorize}
+
+    def _trainable(self) -> Joint | None:
+        """The parameters that may move now. When they change, so does the space, and the search starts again."""
+        indices = [
+            index
+            for index, slot in enumerate(self.slots)
+            if slot.parameter.requires_grad and self.param_groups[slot.group]["lr"] > 0
+        ]
+        layout = [(index, self.slots[index].parameter.dtype, self.slots[index].parameter.device) for index in indices]
+        if layout != self._layout:
+            joint = Joint([self.slots[index] for index in indices]) if indices else None
+            if joint is not None:
+                size = 10 * self._population(joint) * joint.manifold.size * joint.dtype.itemsize
+                require_memory(f"walkers={self._population(joint)}", size, joint.device)
+                self.run = moved(self.run, joint.device)
+            self._joint, self._layout, self._findings = joint, layout, Findings()
+        return self._joint
+
+    def _population(self, joint: Joint) -> int:
+        return self.walkers or default_walkers(joint.manifold.dim)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Tensor | None:  # type: ignore[override]
+        """Score one population, leave the best point in the parameters, and return its loss.
+
+        The closure computes the loss and returns it, as a tensor or a number; ``None`` skips the step. It need not call
+        ``zero_grad`` or ``backward``, and is faster if it does not.
+        """
+        if not callable(closure):
+            raise TypeError(
+                "GeodesicAnnealing tries many values of the parameters in each step, so it needs a closure that "
+                "computes the loss: optimizer.step(lambda: loss_fn(model(x), y)). To keep a loop of the form "
+                "`loss.backward(); optimizer.step()`, use gw.optim.AnnealedLangevin."
+            )
+        joint = self._trainable()
+        if joint is None:
+            if not any(slot.parameter.requires_grad for slot in self.slots):
+                raise ValueError(
+                    "Every parameter is frozen. GeodesicAnnealing uses no gradients, but like any optimizer it moves "
+                    "only parameters with requires_grad=True."
+                )
+            with torch.enable_grad():
+                loss = closure()
+            return None if loss is None else torch.as_tensor(loss).detach().clone()
+        with FullPrecision(joint.slots) as precision:
+            self._share_seed(joint.device)
+            rank = torch.distributed.get_rank() if self._shared else 0
+            run = self._resume(joint)
+            options = {"seed": self._seed(1 + rank), "vectorize": self.vectorize, "shared": self._shared}
+            try:
+                with Trial(closure, joint.parameters, precision, self._findings, **options) as trial:
+                    outcome, objective = self._stage(joint, run, trial)
+                    trial.keep(joint.values(objective.point))
+            except Skip:
+                return None
+            loss = torch.tensor(objective.value, dtype=trial.dtype, device=joint.device)
+            run |= {"memory": outcome.memory, "point": objective.point.clone(), "temperature": outcome.temperature}
+            self.run = run | {"evaluations": run["evaluations"] + trial.evaluations, "scored": True}
+            fields = {"values": outcome.values, "step": outcome.step, "acceptance": outcome.acceptance}
+            self._report(outcome.phase, self.run["evaluations"], outcome.temperature, best=loss.clone(), **fields)
+        self.run["steps"] += 1
+        return loss
+
+    def _resume(self, joint: Joint) -> dict[str, Any]:
+        """A copy of ``run`` that agrees with the parameters, which the user may have changed."""
+        run, space = dict(self.run), [f"{index} {dtype}" for index, dtype, _ in self._layout]
+        if run.get("space") == space and joint.holds(run["point"]):
+            return run
+        if self._shared and run["steps"] == 0:
+            for parameter in joint.parameters:
+                torch.distributed.broadcast(parameter.detach(), 0)
+        if run.get("space") != space:
+            run |= {"space": space, "units": joint.units(), "memory": {}}
+        memory = {key: value for key, value in run["memory"].items() if key != "search"}
+        return run | {"point": joint.read(), "memory": memory}
+
+    def _stage(self, joint: Joint, run: dict[str, Any], trial: Trial) -> tuple[Outcome, Objective]:
+        manifold, x = joint.manifold, run["point"]
+
+        def function(points: Tensor) -> Tensor:
+            first = not trial.started
+            losses = trial.score(joint.values(torch.cat([x[None], points]) if first else points))
+            if first:
+                if "scored" not in run and losses.isnan().all():
+                    raise ValueError("The closure's loss is NaN at the parameters' values and at every candidate.")
+                stage.incumbent = objective.value = float(losses[0].nan_to_num(math.inf, math.inf, -math.inf))
+            return losses[first:].to(torch.promote_types(trial.dtype, torch.float32))
+
+        target = Target(manifold, joint.region, function, False, None, Geodesics(manifold), x.new_ones(1, 1, 1))
+        objective = Objective(Engine(Randomness(self._seed(), joint.dtype, joint.device), compile=False), target, x)
+        objective.width = walkers = self._population(joint)
+        reach = manifold.longest_step if manifold.longest_step < math.inf else 1.0
+        rates = [float(self.param_groups[slot.group]["lr"]) for slot in joint.slots]
+        scale = joint.per_coordinate([lr * unit / reach for lr, unit in zip(rates, run["units"], strict=True)])
+        stage = Stage(objective, walkers, scale, reach)
+        if self.schedule is not None:
+            return stage.temper(run["memory"], self.schedule, run["steps"]), objective
+        return stage.recombine(run["memory"], (run["steps"] + 1) / (self.total_steps or math.inf)), objective
+
+
+def default_walkers(dim: int) -> int:
+    return min(16 + 2 * dim, 96)
