@@ -41,16 +41,16 @@ def open_call(
     space: Any,
     function: Function | None,
     *,
-    seed: int | None,
-    walkers: int | None,
-    init: Any,
-    kernel: Kernel | None,
-    dtype: torch.dtype | None,
-    device: torch.device | str | None,
-    compile: bool | str,
-    progress: bool | None,
-    writer: Any,
-    max_seconds: float | None,
+    seed: int | None = None,
+    walkers: int | None = None,
+    init: Any = None,
+    kernel: Kernel | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    compile: bool | str = "auto",
+    progress: bool | None = None,
+    writer: Any = None,
+    max_seconds: float | None = None,
     settings: dict[str, Any],
     batch: int | None = None,
 ) -> Iterator[Call]:
@@ -63,7 +63,7 @@ def open_call(
         raise TypeError(f"kernel must be an instance such as gw.kernels.GeodesicWalk(), got {kernel!r}.")
     like = checks.stated(init)
     init = None if init is None else checks.tensor("init", init).detach().as_subclass(Tensor)
-    manifold, region = _space(space, init)
+    manifold, region = resolve_space(space, init)
     if like is None:
         like = region.like if region is not None and region.like is not None else None
     dtype = dtype or (manifold.dtype if like is None else like.dtype) or torch.get_default_dtype()
@@ -96,7 +96,7 @@ def open_call(
         yield Call(engine, target, starts, walkers, space if region else None)
 
 
-def _space(space: Any, init: Tensor | None) -> tuple[Manifold, Region | None]:
+def resolve_space(space: Any, init: Tensor | None) -> tuple[Manifold, Region | None]:
     if isinstance(space, Region):
         return space.manifold, space
     if isinstance(space, Manifold):

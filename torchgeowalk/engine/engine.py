@@ -82,14 +82,20 @@ class Engine:
         motion: Motion = Geodesics(manifold)
         if cover is not None and (suits if kernel.shaped is None else kernel.shaped):
             motion = Shaped.round(cover, target.beta.new_ones(target.problems))
-        guess = min(motion.longest_step, manifold.dim ** (-0.25 if kernel.uses_gradient else -0.5))
-        step = target.beta.new_full((target.problems, x.shape[1] if alone else 1, 1), guess)
         target = target.but(motion=motion)
         state = self.evaluate(target, motion.lift(x, self.random), x, gradient=kernel.uses_gradient)
-        population = Population(target, kernel, state, kernel.start(target, step))
-        population.steps = 2 if kernel.uses_gradient else 2 * min(manifold.dim + 1, 50)
+        population = self.adopt(target, kernel, state, alone)
         self.reshape(population)
         return population
+
+    def adopt(self, target: Target, kernel: Kernel, state: State, alone: bool = False) -> Population:
+        """A population of walkers that are evaluated already, with a first guess at their tuning."""
+        dim = target.manifold.dim
+        guess = min(target.motion.longest_step, dim ** (-0.25 if kernel.uses_gradient else -0.5))
+        step = target.beta.new_full((target.problems, state.energy.shape[1] if alone else 1, 1), guess)
+        return Population(
+            target, kernel, state, kernel.start(target, step), 2 if kernel.uses_gradient else 2 * min(dim + 1, 50)
+        )
 
     def reshape(self, population: Population) -> None:
         """Learn the target's shape from the walkers."""
@@ -139,22 +145,24 @@ class Engine:
         population.state, population.tuning = state, tuning
         return Info(accepted / max(taken, 1), divergent)
 
-    def retarget(self, population: Population, path: Path) -> None:
-        """The first half of a stage: follow the path, reweight, resample, and learn the new shape."""
-        target, log_weights = path(population)
+    def reweight(self, population: Population, target: Target, log_weights: Tensor | None) -> None:
+        """Take the walkers to another target by their weights, and resample."""
         state = population.state
         if log_weights is not None:
             population.log_mass = population.log_mass + log_weights.logsumexp(-1) - math.log(population.size[2])
             state = resample(state, log_weights, self.random.uniform(*population.size[:2], 1))
-        if target.reference is None:
-            state = state._replace(reference=None)
-        if state.base is not None or state.force is not None:
-            # A fresh lift is an exact Gibbs move. Without it, walkers that are far from equilibrium can sink towards
-            # a cover's apex, where their points seem to mix and do not.
-            fixed = isinstance(target.reference, FittedReference)  # which gives the lifts another law
-            position = state.position if fixed else target.motion.lift(state.point, self.random)
-            state = self.evaluate(target, position, state.point, gradient=state.force is not None)
-        population.target, population.state = target, state
+        population.target, population.state = target, state if target.reference else state._replace(reference=None)
+
+    def retarget(self, population: Population, path: Path) -> None:
+        """The first half of a stage: follow the path, reweight, resample, and learn the new shape."""
+        self.reweight(population, *path(population))
+        target, state, gradient = population.target, population.state, population.kernel.uses_gradient
+        # A fresh lift is an exact Gibbs move. Without it, walkers that are far from equilibrium can sink towards a
+        # cover's apex, where their points seem to mix and do not. A fitted reference gives the lifts another law.
+        relift = state.base is not None and not isinstance(target.reference, FittedReference)
+        if relift or gradient:
+            position = target.motion.lift(state.point, self.random) if relift else state.position
+            population.state = self.evaluate(target, position, state.point, gradient)
         self.reshape(population)
 
     def stage(self, population: Population, path: Path, tune: bool = True) -> Info:

@@ -26,20 +26,32 @@ class Score:
     #: Whether ``log_prob`` was seen to be ``-inf`` near the draws.
     cliff: bool
 
+    def _moving_region(self, probe: Tensor) -> Region | None:
+        if self.region is None or not self.region.has_levels or not torch.is_grad_enabled():
+            return None
+        region = self.region.renewed(self.target.batch)
+        return region if region.levels(probe).requires_grad else None
+
+    def _moving_density(self, probe: Tensor) -> bool:
+        return self.target.function is not None and wants_gradient(lambda: self.target.values(probe))
+
+    def effort(self, points: Tensor) -> float:
+        """The rough variance of one draw's score, against the square of its mean: 0 if none is needed."""
+        probe = points[:, :2, :1]
+        return 16 if self._moving_region(probe) else 4 * self._moving_density(probe)
+
     def __call__(self, points: Tensor, log_prob: Tensor) -> Tensor | None:
         """Zeros ``(problems, walkers, draws)`` with the score's gradient, or ``None`` if nothing needs one."""
         target, terms, probe = self.target, [], points[:, :2, :1]
-        if target.function is not None and wants_gradient(lambda: target.values(probe)):
+        if self._moving_density(probe):
             values = target.values(points)
             terms.append(zeroed(values))
             change = values.detach() - log_prob
             rounding = 16 * torch.finfo(target.beta.dtype).eps * log_prob.abs().max()
             if self.cliff or not (change - change.mean((1, 2), keepdim=True)).abs().mean() <= 0.01 + rounding:
                 terms.append(refusal(log_prob, _CLIFF if self.cliff else _STALE).expand_as(values))
-        if self.region is not None and self.region.has_levels and torch.is_grad_enabled():
-            region = self.region.renewed(target.batch)
-            if region.levels(probe).requires_grad:
-                terms.append(_boundary_term(region.levels(points)))
+        if region := self._moving_region(probe):
+            terms.append(_boundary_term(region.levels(points)))
         return torch.stack([term.to(log_prob.dtype) for term in terms]).sum(0) if terms else None
 
 

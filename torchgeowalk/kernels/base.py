@@ -1,9 +1,10 @@
 """What a kernel is, and the one accept rule."""
 
+import copy
 import math
 from collections.abc import Callable
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -47,6 +48,12 @@ class Kernel:
 
     def check(self, target: Target) -> None:
         """Raise an error if this kernel cannot be exact on the target."""
+
+    def in_cover(self) -> Self:
+        """This kernel, with a learned shape."""
+        shaped = copy.copy(self)
+        object.__setattr__(shaped, "shaped", True)
+        return shaped
 
     def start(self, target: Target, step: Tensor) -> Tuning:
         """The first tuning, from a guess at a good step."""

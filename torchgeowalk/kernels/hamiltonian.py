@@ -21,7 +21,7 @@ class _Flight(NamedTuple):
     #: The log of the Hastings ratio so far, before the change of potential and the final kinetic energy.
     log_ratio: Tensor
     time: Tensor
-    #: How many leaps turned back at a boundary.
+    #: The leaps that were lost at a boundary, as ``glance`` counts them.
     turns: Tensor
 
 

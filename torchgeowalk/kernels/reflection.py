@@ -60,12 +60,13 @@ def billiard(table: Table, q: Tensor, v: Tensor, time: Tensor, jit: Jit) -> tupl
 def glance(target: Target, q: Tensor, v: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor | float, Tensor]:
     """Skilling's (2012) reflection: from a step's end outside, reflect off the level set there and step again.
 
-    If that ends outside too, or there are no normals, the walker turns back, which the last result reports.
+    If that ends outside too, or there are no normals, the walker turns back. The last result is what tuning counts
+    against the step: 1 for that, and a little for a reflection, since even a vast overshoot reflects back inside.
     """
     motion, region = target.motion, target.region
     assert region is not None
     y, w, log_jacobian = motion.flow(q, v, time)
-    inside = target.inside(motion.lower(y)[0])
+    inside = direct = target.inside(motion.lower(y)[0])
     if region.has_levels:
         slope = value_and_gradient(lambda p: (region.levels(motion.lower(p)[0]).amax(-1), ()), y)[1]
         normal = motion.force(y, slope)
@@ -78,4 +79,9 @@ def glance(target: Target, q: Tensor, v: Tensor, time: Tensor) -> tuple[Tensor, 
         inside = inside | target.inside(motion.lower(beyond)[0])
     if isinstance(log_jacobian, Tensor):
         log_jacobian = torch.where(inside, log_jacobian, 0)
-    return torch.where(spread_over(inside, y), y, q), torch.where(spread_over(inside, w), w, -v), log_jacobian, ~inside
+    return (
+        torch.where(spread_over(inside, y), y, q),
+        torch.where(spread_over(inside, w), w, -v),
+        log_jacobian,
+        torch.where(inside, 0.2 * ~direct, 1),
+    )

@@ -36,14 +36,14 @@ def cool(population: Population) -> tuple[Target, Tensor]:
     kept = weights.sum(-1).square() / weights.square().sum(-1) / sample.isfinite().sum(-1, keepdim=True)
     passing = (kept >= _KEPT).sum(-1, keepdim=True)
     change = torch.where(kept[:, -1:] < _KEPT, trials.gather(-1, (passing - 1).clamp_min(0)), 1)
-    return _towards(population, (population.target.beta + change.unsqueeze(-1)).clamp_max(1))
+    return towards(population, (population.target.beta + change.unsqueeze(-1)).clamp_max(1))
 
 
 def finish(population: Population) -> tuple[Target, Tensor]:
-    return _towards(population, torch.ones_like(population.target.beta))
+    return towards(population, torch.ones_like(population.target.beta))
 
 
-def _towards(population: Population, beta: Tensor) -> tuple[Target, Tensor]:
+def towards(population: Population, beta: Tensor) -> tuple[Target, Tensor]:
     target, gaps = population.target, _gaps(population)
     log_weights = torch.where(gaps.isfinite(), (target.beta.double() - beta.double()) * gaps, -math.inf)
     return target.but(beta=beta, reference=None if beta.min() == 1 else target.reference), log_weights

@@ -79,6 +79,7 @@ def resume(
     advance(engine, population, lambda _: (target, log_weights))
     if target.region is not None:  # no weight can tell of room that the region has gained
         settle(engine, population, folds=2)
+    engine.move(population, earlier.thin, compile=False)
     return replace(earlier, population=population)
 
 
@@ -115,7 +116,7 @@ def _add_crossings(
         return population, []
     lifted = population
     if not isinstance(target.motion, Shaped):
-        lifted = engine.populate(target, _shaped(population.kernel), population.state.point)
+        lifted = engine.populate(target, population.kernel.in_cover(), population.state.point)
     jump, shares = fit_jump(engine, lifted, modes)
     if len(shares) == 1 and not missed:
         return population, []
@@ -136,10 +137,6 @@ def _acceptance(engine: Engine, population: Population, crossing: Kernel) -> flo
     return float(engine.move(replace(population, kernel=crossing, crossings=()), 1, compile=False).acceptance.mean())
 
 
-def _shaped(kernel: Kernel) -> Kernel:
-    return type(kernel)(shaped=True) if isinstance(kernel, GeodesicWalk) else replace(kernel, shaped=True)  # type: ignore[type-var]
-
-
 def _freeze(engine: Engine, population: Population) -> int:
     """The last stage of tuning. Returns the steps between draws."""
     half = max(1, population.steps // 2)
@@ -150,4 +147,6 @@ def _freeze(engine: Engine, population: Population) -> int:
         leaps = min(math.ceil(population.tuning["leaps"] / 0.6), 256)
         population.tuning = {**population.tuning, "step": 0.6 * population.tuning["step"], "leaps": leaps}
         info = engine.move(population, half, compile=False)
-    return max(1, round(half * min(4, math.log(0.4) / math.log(memory))))
+    thin = max(1, round(half * min(4, math.log(0.4) / math.log(memory))))
+    engine.move(population, 2 * thin, compile=False)  # walkers that helped to tune their own moves are slightly biased
+    return thin

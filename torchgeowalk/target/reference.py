@@ -19,6 +19,8 @@ class Reference:
     #: Both ``(problems, 1, 1, free_size)``.
     center: Tensor
     scale: Tensor
+    #: Whether the Gaussian is in all of a point's coordinates instead. It is then normalised in their space.
+    ambient: bool = False
 
     @staticmethod
     def around(manifold: Manifold, x: Tensor) -> "Reference":
@@ -30,7 +32,7 @@ class Reference:
 
     def energy(self, x: Tensor) -> Tensor:
         """Minus the log density against the Riemannian volume."""
-        free, log_density = self.manifold.free(x)
+        free, log_density = (self.manifold.flatten(x), 0.0) if self.ambient else self.manifold.free(x)
         z = (free - self.center) / self.scale
         return (0.5 * z * z + self.scale.log() + 0.5 * math.log(2 * math.pi)).sum(-1) + log_density
 
