@@ -134,6 +134,8 @@ def _conclude(run: Run, reason: str) -> Minimum:
     agreeing = tally.at(tally.best if run.stderr else objective.value)
     quorum = min(portfolio.QUORUM, tally.islands) if reason == "schedule" else portfolio.QUORUM
     converged = reason == "stop_below" or (agreeing >= quorum and reason not in ("unbounded", "interrupted"))
+    if converged and reason == "stalled":
+        reason = "agreement"
     if not converged:
         warnings.warn(
             f"gw.anneal cannot vouch for its best value, {objective.value:.10g}, which {agreeing} of {tally.islands} "

@@ -3,11 +3,8 @@
 import math
 from dataclasses import dataclass
 
-import torch
-
-from torchgeowalk.annealing import strategies
-from torchgeowalk.annealing.run import RUNNERS_UP, Run
-from torchgeowalk.search import Descent
+from torchgeowalk.annealing import runners_up, strategies
+from torchgeowalk.annealing.run import Run
 
 #: With no limit from the user, a run gives up after so much effort without progress, and after so much in all.
 PATIENCE, LIMIT = 300_000, 3_000_000
@@ -38,9 +35,7 @@ def _members(run: Run) -> list[_Member]:
         shares = {strategies.wide_clouds: 0.6, strategies.narrow_clouds: narrow, strategies.tempering: 0.1}
     members = [_Member(strategy(run), share, 300 / share) for strategy, share in shares.items()]
     members[0].clock = 0
-    members.append(
-        _Member(strategies.jumps(run), 0.02 if run.gradient else 0.4, 300 / 0.02 if run.gradient else 0, leads=False)
-    )
+    members.append(_Member(strategies.jumps(run), 0.03 if run.gradient else 0.4, 1e4 * run.gradient, leads=False))
     return members
 
 
@@ -61,7 +56,9 @@ def search(run: Run, limited: bool) -> str:
         effort, lowest = objective.effort, objective.value
         finished = next(member.strategy)
         errands.clock = errands.clock if run.errands else member.clock
-        member.clock += max(objective.effort - effort, 100) / max(member.share, member is holder)
+        # The longer the holder goes without a record, the more the others are worth a try.
+        doubt = min(0.25, member.share * (objective.effort / (2 * found + 30_000)) ** 2)
+        member.clock += max(objective.effort - effort, 100) / max(member.share, doubt, member is holder)
         if objective.value < lowest - tally.tolerance and member.leads:
             holder = member
         if not finished:
@@ -81,8 +78,8 @@ def search(run: Run, limited: bool) -> str:
             break
     while run.errands and objective.value > -math.inf:
         next(errands.strategy)
-    if run.gradient and objective.value > -math.inf:
-        _finish_runners_up(run)
+    if objective.value > -math.inf:
+        runners_up.confirm(run)
     return reason
 
 
@@ -96,20 +93,5 @@ def _errands(run: Run) -> strategies.Strategy:
 def _settled(run: Run) -> bool:
     """Whether the best value has a quorum, after enough islands that a better basin would probably have shown."""
     agreeing, islands = run.tally.at(run.objective.value), run.tally.islands
-    enough = 64 if run.gradient else max(6, min(64, 240 // run.manifold.dim))
-    return agreeing >= QUORUM and islands >= (max(enough // 4, 4) if agreeing == islands else enough)
-
-
-def _finish_runners_up(run: Run) -> None:
-    """Descents that could not win were cut short. Complete the best of them."""
-    tally = run.tally
-    losers = tally.losers()[: 2 * RUNNERS_UP]
-    if not losers:
-        return
-    descent = Descent(run.objective, torch.stack([end.point for _, end in losers]), 0.01 * run.step, run.barrier)
-    while not descent.finished and descent.stages < 20 + run.manifold.dim:
-        descent.stage(record=tally.best, tolerance=tally.tolerance / 4)
-    tally.ends.clear()
-    for island, _ in losers:
-        tally.lowest[island] = math.inf
-    tally.add([island for island, _ in losers], descent.points, descent.values, descent.slack)
+    enough = 64 if run.gradient else max(5, min(48, 120 // run.manifold.dim))
+    return agreeing >= QUORUM and islands >= (enough // 4 if agreeing == islands else enough)

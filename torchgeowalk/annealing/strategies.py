@@ -17,7 +17,7 @@ from torchgeowalk.search.tempering import factor_mask
 Strategy = Iterator[bool]
 
 
-def cloud_size(run: Run, restarts: int = 0) -> int:
+def cloud_size(run: Run, restarts: float = 0) -> int:
     """Walkers for recombination. A call costs more than a walker, so clouds are wide unless the budget is tight."""
     dim, left = run.manifold.dim, run.objective.left
     least = 5 + int(3 * math.log(dim))
@@ -43,8 +43,8 @@ def converge(run: Run, search: Recombination, islands: list[int], coarse: float 
         lowest, best = values.min(-1)
         follows = (lowest > tally.best - tally.tolerance) | (lowest - 5 * spread > objective.value)
         beaten = lowest - 50 * spread > objective.value + tally.tolerance
-        # Where the value is a small difference of large terms, rounding shows as a spread that will not shrink.
-        rounded = (spread < 16 * run.eps * run.spread) & (search.idle > 0)
+        # Once rounding or a plateau has made most values equal, ranks say nothing.
+        rounded = ((values.sort(-1)[0].diff(dim=-1) == 0).sum(-1) > 0.6 * search.walkers) & (search.idle > 0)
         done = search.finished() | rounded | ((spread > 0) & (beaten | (follows & (10 * spread < tally.tolerance))))
         if done.any():
             ended = done.tolist()
@@ -82,11 +82,13 @@ def polish(run: Run, x: Tensor, islands: list[int], step: float | Tensor, temper
 
 def wide_clouds(run: Run) -> Strategy:
     """One cloud over the whole region. The more walkers it has, the more ruggedness it averages away."""
-    for restarts in itertools.count():
-        size = cloud_size(run, min(restarts, 6))
-        search = Recombination.start(run.manifold, run.screen(1), size, 0.7 * run.step)
-        yield from converge(run, search, run.tally.enrol(1), coarse=2e-3 * run.spread)
+    restarts, tally = 0.0, run.tally
+    while True:
+        search = Recombination.start(run.manifold, run.screen(1), cloud_size(run, restarts), 0.7 * run.step)
+        yield from converge(run, search, tally.enrol(1), coarse=2e-3 * run.spread)
         yield True
+        # Where islands keep meeting, the cloud is large enough.
+        restarts = min(restarts + (0.3 if 2 * tally.at(tally.best) > max(tally.islands, 2) else 1), 6)
 
 
 def narrow_clouds(run: Run) -> Strategy:
@@ -178,15 +180,14 @@ def hopping(run: Run) -> Strategy:
 
 
 def _hop(run: Run, x: Tensor, reach: float) -> Tensor:
-    """Shake every coordinate, or throw one factor anywhere. A hop that would leave the region is shortened."""
+    """Shake every coordinate, or throw one factor or coordinate anywhere. A hop that would leave the region is shortened."""
     manifold, random = run.manifold, run.random
     if not len(x):
         return x
     size, factor, kind = random.uniform(3, len(x), 1)
     z = random.normal(len(x), manifold.noise_size)
     steps = z * (reach * 4 ** (size - 0.5))
-    if manifold.factors > 1:
-        steps = torch.where(kind < 0.3, z * (2 * run.step) * factor_mask(manifold, factor[:, 0]), steps)
+    steps = torch.where(kind < 0.3, z * (2 * run.step) * factor_mask(manifold, factor[:, 0]), steps)
     result = x
     for halvings in range(0 if run.objective.region is None else 6, -1, -1):
         y = manifold.walk(x, steps / 2**halvings)[0]

@@ -33,7 +33,7 @@ class Tally:
 
     def add(self, islands: list[int], points: Tensor, values: Tensor, slack: Tensor) -> None:
         for index, (island, value, margin) in enumerate(zip(islands, values.tolist(), slack.tolist(), strict=True)):
-            if value < self.lowest[island]:
+            if value <= self.lowest[island] and value < math.inf:
                 self.lowest[island], self.ends[island] = value, End(value, margin, points[index].clone())
                 if value < self.best:
                     self.best, self.point = value, self.ends[island].point

@@ -40,19 +40,21 @@ def _rates(samples: int, n: int, dense: bool, dtype: torch.dtype, device: torch.
     forget = (parents + 2) / (n + parents + 5)
     faster = 1 if dense else (n + 2) / 3
     stretch = min(0.2, faster * 2 / ((n + 1.3) ** 2 + parents))
-    learn = min(0.8 - stretch, faster * 2 * (parents - 1.75 + 1 / parents) / ((n + 2) ** 2 + parents))
+    # A large cloud could learn faster than this cap, but on a rugged objective it would learn the ruggedness.
+    learn = min(0.1, faster * 2 * (parents - 1.75 + 1 / parents) / ((n + 2) ** 2 + parents))
     # A long sample with a negative weight must not turn the shape inside out.
     unlearn = min(learn, 0.5 * samples / (samples + n) if dense else 0.3)
     weights = [[w / good, 0.5 * learn * w / good] if w > 0 else [0, 0.5 * unlearn * w / bad] for w in raw]
     damping = 1 + forget + 2 * max(0, math.sqrt((parents - 1) / (n + 1)) - 1)
-    gain = math.sqrt(parents * forget * (2 - forget))
+    # Mirrored samples partly cancel. This keeps the path's length unbiased when the ranks are random.
+    gain = math.sqrt(parents / (1 - parents / samples) * forget * (2 - forget))
     total = 0.5 * (stretch + learn - unlearn)
     table = torch.tensor(weights, dtype=dtype, device=device)
     return _Rates(table, 1 - forget, gain, 0.5 * stretch, forget / damping, total)
 
 
 class Recombination(Search):
-    """Each stage scores an island's centre, as walker 0, and a fresh cloud around it. Only ranks matter."""
+    """Each stage scores an island's centre, as walker 0, and a fresh cloud of mirrored pairs around it."""
 
     @classmethod
     def start(cls, manifold: Manifold, x: Tensor, walkers: int, step: float | Tensor) -> Self:
@@ -79,7 +81,8 @@ class Recombination(Search):
             root = root * (limit / self.step.clamp_min(1e-36)).clamp_max(1)[:, None, None]
 
         # The centre is a step away from the last one, like the cloud, so that one call of walk serves both.
-        z = objective.random.normal(islands, walkers - 1, n)
+        z = objective.random.normal(islands, walkers // 2, n)
+        z = torch.cat([z, -z if walkers % 2 else -z[:, 1:]], 1)
         offsets = torch.bmm(z, root) if dense else z * root
         steps = torch.cat([state["shift"], state["shift"] + offsets], 1)
         starts = anchor.expand(walkers, *manifold.shape) if islands == 1 else anchor.repeat_interleave(walkers, 0)
