@@ -90,6 +90,7 @@ BROKEN_MANIFOLDS = {
     "cover: energy and log_jacobian": broken(
         gw.SpecialOrthogonal, 3, cover=lambda self: broken(GroupCover, self, log_jacobian=lambda self, c: 0.0)
     ),
+    "cover: glide": broken(gw.SpecialOrthogonal, 3, cover=lambda self: broken(GroupCover, self, glide=GroupCover.move)),
     "cover: offset": broken(
         gw.SpecialOrthogonal, 3, cover=lambda self: broken(GroupCover, self, offset=lambda self, a, b: (b - a)[:, :3])
     ),
@@ -169,7 +170,7 @@ def test_check_region_starts_from_init():
 @both_dtypes
 @pytest.mark.parametrize("name", ["GeodesicWalk", "Slice", "HitAndRun", "Hamiltonian"])
 def test_check_kernel_passes(name, dtype):
-    check_kernel(getattr(gw.kernels, name)(), dtype=dtype, steps=10)
+    check_kernel(getattr(gw.kernels, name)(), dtype=dtype, steps=10, draws=16000)
 
 
 class Flawed(gw.kernels.Kernel):

@@ -147,6 +147,17 @@ def test_the_longest_flow_comes_back_in_float32(manifold):
     assert manifold.dist(x, manifold.flow(y, -w)[0]).max() < 5e-3
 
 
+@both_dtypes
+def test_spd_gives_no_matrix_that_rounds_to_singular(dtype):
+    manifold, random = gw.SPD(3), randomness(dtype)
+    spread = torch.tensor([3.0] * 3 + [torch.finfo(dtype).eps ** -0.25] * 3)  # condition numbers near 1 / eps
+    x = manifold.assemble(spread * random.normal(4000, 6), random.normal(4000, 9))
+    kept = x[x.isfinite().all((-1, -2))]
+    assert 400 < len(kept) < 4000 and (torch.linalg.cholesky_ex(kept.flip(-1, -2))[1] == 0).all()
+    units = torch.tensor([1e-8, 1, 1e8], dtype=dtype).diag()
+    assert manifold.walk(units, random.normal(6))[0].isfinite().all()
+
+
 def test_charts_correction_is_its_jacobian():
     chart, random = build("graph chart"), randomness()
     for state in random.normal(4, 4):

@@ -36,7 +36,7 @@ class Cover:
         return q + c
 
     def glide(self, q: Tensor, c: Tensor) -> Tensor:
-        """Like ``move``, and along a line: ``s * c`` and then ``t * c`` is ``(s + t) * c``. Slice sampling needs that."""
+        """Like ``move``, and along a line: ``s * c`` and then ``t * c`` is ``(s + t) * c``. Slices need that."""
         return self.move(q, c)
 
     def offset(self, start: Tensor, q: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ def _symmetric(a: Tensor) -> Tensor:
 
 
 def _resolved(x: Tensor) -> Tensor:
-    """``x``, and NaN where rounding could make it singular, so that no function is called there. Units do not matter."""
+    """``x``, and NaN where rounding could make it singular, so that no function is called there. Units cancel."""
     limits, plain = torch.finfo(x.dtype), x.detach()
     margin = 4 * x.shape[-1] * limits.eps * linalg.eye(x)
     definite = torch.linalg.cholesky_ex(plain - margin * plain)[1] == 0
