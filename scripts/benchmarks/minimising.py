@@ -1,0 +1,118 @@
+"""``gw.anneal`` with its defaults, against other global minimisers.
+
+A figure is the total spent over all seeds, divided by the successes. Ours gets ten seeds. A peer gets the same seeds
+in turn until its allowance of time is spent; with no success, its figure is what it spent, a lower bound, marked ">".
+"""
+
+import contextlib
+import statistics
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy
+import torch
+
+import torchgeowalk as gw
+from benchmarks import objectives
+from benchmarks.harness import Options, Row, timed
+from benchmarks.minimisers import PEERS, Judge, Over
+from benchmarks.objectives import Problem
+
+SEEDS = 10
+#: Seconds for one run of ours, and the bounds on a peer's allowance for all of its runs on a problem.
+OUR_LIMIT, ALLOWANCE = 60, (1.0, 7.0)
+
+
+@dataclass
+class Spent:
+    seconds: float = 0.0
+    evaluations: int = 0
+    successes: int = 0
+
+    def add(self, seconds: float, evaluations: int, success: bool) -> None:
+        self.seconds += seconds
+        self.evaluations += evaluations
+        self.successes += success
+
+    def each(self, what: str) -> float:
+        return getattr(self, what) / max(self.successes, 1)
+
+
+def _anneal(problem: Problem, seed: int, **options: Any) -> tuple[float, int, bool]:
+    """Seconds, evaluations, and whether the point that came back is in the space and meets the goal."""
+    options = {"dtype": torch.float64, "gradient": "auto" if problem.gradient else False, **options}
+    seconds, best = timed(partial(gw.anneal, problem.space, problem.objective, seed=seed, progress=False, **options))
+    x = problem.manifold.accept("point", best.point[None])
+    x = problem.manifold.projx(problem.manifold.cast(x, torch.float64, x.device))
+    inside = not isinstance(problem.space, gw.Region) or bool(problem.space.contains(x))
+    return seconds, best.evaluations, inside and float(problem.objective(x)) <= problem.goal + 1e-12 * abs(problem.goal)
+
+
+def _peer(name: str, problem: Problem, seeds: int, allowance: float) -> Spent:
+    def attempt(judge: Judge, seed: int) -> None:
+        with contextlib.suppress(Over), numpy.errstate(all="ignore"):
+            PEERS[name][0](judge, numpy.random.default_rng(seed))
+
+    attempt(Judge(problem, 0.02), 0)  # untimed, for imports and caches
+    spent = Spent()
+    for seed in range(seeds):
+        if spent.seconds < allowance:
+            judge = Judge(problem, allowance - spent.seconds)
+            spent.add(timed(partial(attempt, judge, seed))[0], judge.evaluations, judge.reached)
+    return spent
+
+
+def _race(problem: Problem, quick: bool, target: float | None) -> Iterator[Row]:
+    ours, seeds, limit = Spent(), 1 if quick else SEEDS, 0.2 if quick else OUR_LIMIT
+    _anneal(problem, 0, max_evaluations=500)
+    for seed in range(seeds):
+        ours.add(*_anneal(problem, seed, stop_below=problem.goal, max_seconds=limit))
+    allowance = 0.02 if quick else min(max(6 * ours.seconds, ALLOWANCE[0]), ALLOWANCE[1])
+    peers = {}
+    for name, (_, uses_gradient) in PEERS.items():
+        if name == "pymanopt CG" and not problem.gradient:
+            continue
+        # In many dimensions, the peers that are worth the time are those that suit the problem.
+        suits = uses_gradient == problem.gradient or problem.manifold.dim < 20
+        spent = _peer(name, problem, seeds, allowance if suits else allowance / 5)
+        peers[name + (f" ({spent.successes} reached)" if spent.successes else " >")] = spent
+    # A lower bound says nothing against a peer that did arrive.
+    arrived = {name: spent for name, spent in peers.items() if spent.successes}
+    longest = max(peers.values(), key=lambda spent: spent.seconds).seconds
+    rivals = arrived or {name: spent for name, spent in peers.items() if spent.seconds > longest / 2}
+    failed = ", ".join(f"{name} {spent.seconds:.2g} s" for name, spent in peers.items() if name not in rivals)
+    note, correct = f"{ours.successes} of {seeds} reached", quick or ours.successes > 0
+    times = {name: spent.each("seconds") for name, spent in rivals.items()}
+    yield Row(problem.name, "s", ours.each("seconds"), times, target, True, correct, f"{note}; no success: {failed}")
+    counts = {name: spent.each("evaluations") for name, spent in arrived.items()}
+    frugal = 0.5 if target and (not problem.gradient or problem.manifold.dim <= 3) else None
+    yield Row(problem.name, "evaluations", ours.each("evaluations"), counts, frugal, True, correct)
+
+
+def _reliability(problem: Problem, quick: bool, compile: bool | str) -> Row:
+    """With no goal to stop at, and in torch's default dtype."""
+    spent, seeds = Spent(), 1 if quick else 20
+    for seed in range(seeds):
+        spent.add(*_anneal(problem, seed, dtype=None, compile=compile, max_evaluations=500 if quick else None))
+    note = f"{spent.seconds / seeds:.2g} s and {spent.evaluations // seeds:,} evaluations a run"
+    name = f"{problem.name}, left to stop by itself, compile={compile}"
+    return Row(name, f"of {seeds} seeds", spent.successes, {}, correct=quick or spent.successes >= 19, note=note)
+
+
+def run(options: Options) -> Iterator[Row]:
+    with warnings.catch_warnings(action="ignore"):
+        ratios = []
+        for problems, target in ((objectives.problems(), 2.0), (objectives.untuned(), None)):
+            for problem in filter(lambda problem: options.wants(problem.name), problems):
+                for row in _race(problem, options.quick, target):
+                    ratios += [row.ratio] if target and row.unit == "s" and row.ratio else []
+                    yield row
+        if len(ratios) > 1:
+            mean = statistics.geometric_mean(ratios)
+            yield Row("Time against the best peer's, geometric mean", "", 1 / mean, {"best peer": 1}, 5, True)
+        for problem in filter(lambda problem: options.wants(problem.name), [objectives.ica(), objectives.protein()]):
+            for compile in ("auto",) if options.quick else ("auto", True):
+                yield _reliability(problem, options.quick, compile)
