@@ -1,6 +1,7 @@
 """What every public call does first: check its arguments, and build its target and engine."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +16,14 @@ from torchgeowalk.engine import Engine
 from torchgeowalk.functions import Function
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.manifolds import Manifold, from_geoopt
+from torchgeowalk.observers.checkpoint import Checkpoint, read
 from torchgeowalk.observers.progress import ProgressBar
 from torchgeowalk.observers.tensorboard import TensorBoardLog
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions import Region
 from torchgeowalk.report import Observer
 from torchgeowalk.target import Geodesics, Target
+from torchgeowalk.team import Team
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Call:
     walkers: int | None
     #: As the user gave it, with its gradients.
     region: Region | None
+    team: Team
 
 
 @contextlib.contextmanager
@@ -53,6 +57,8 @@ def open_call(
     max_seconds: float | None = None,
     settings: dict[str, Any],
     batch: int | None = None,
+    checkpoint: Any = None,
+    process_group: Any = None,
 ) -> Iterator[Call]:
     """Inside, gradients and autocast are off. ``settings`` are the call's own options, for the log."""
     sampling = name != "anneal"
@@ -82,18 +88,44 @@ def open_call(
     region = region and region.prepared(dtype, device, batch)
     beta = torch.ones(batch or 1, 1, 1, dtype=dtype, device=device)
     target = Target(manifold, region, function, sampling, batch, Geodesics(manifold), beta)
-    engine = Engine(Randomness(seed, dtype, device), compile, max_seconds)
     with contextlib.ExitStack() as stack:
-        for context in (torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False)):
+        team = stack.enter_context(Team(process_group))
+        for context in (torch.inference_mode(False), torch.no_grad(), full_precision(device)):
             stack.enter_context(context)
         starts = None if init is None else _starts(target, init)
-        observers: list[Observer] = [ProgressBar(name, progress, settings.get("max_evaluations"))]
-        if writer is not None:
-            described = {"space": repr(space), "seed": engine.random.seed, "walkers": walkers, "kernel": kernel}
-            observers.append(TensorBoardLog(writer, {**described, "dtype": dtype, **settings}))
+        if walkers is not None and walkers < team.size:
+            raise ValueError(f"walkers={walkers} is the total, so it must be at least the {team.size} ranks.")
+        if team.size > 1 and isinstance(checkpoint, str | os.PathLike):
+            checkpoint = f"{checkpoint}.rank{team.rank}"
+        described = {"space": space, "walkers": walkers, "kernel": kernel, "dtype": dtype, "batch": batch, **settings}
+        saved = None if checkpoint is None else read(checkpoint)
+        random = Randomness(seed, dtype, device)
+        random = Randomness(saved["seed"] if saved else random.seed + team.rank * 0x9E3779B1, dtype, device)
+        engine = Engine(random, compile, max_seconds)
+        call = Call(engine, target, starts, walkers and team.share(walkers), space if region else None, team)
+        if checkpoint is not None:
+            identity = {**described, "call": name, "seed": seed, "ranks": team.size, "init": starts is not None}
+            texts = {key: repr(value) for key, value in identity.items()}
+            journal = Checkpoint(checkpoint, saved, texts, engine, target, {"call": call, "kernel": kernel})
+            engine.journal = stack.enter_context(contextlib.closing(journal))
+        observers: list[Observer] = [ProgressBar(name, team.rank == 0 and progress, settings.get("max_evaluations"))]
+        if writer is not None and team.rank == 0:
+            observers.append(TensorBoardLog(writer, {**described, "space": repr(space), "seed": random.seed}))
         for observer in observers:
             engine.observers.append(stack.enter_context(contextlib.closing(observer)))
-        yield Call(engine, target, starts, walkers, space if region else None)
+        yield call
+
+
+@contextlib.contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Autocast and TF32 off: either would take points off their manifold by a part in a thousand."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def resolve_space(space: Any, init: Tensor | None) -> tuple[Manifold, Region | None]:
@@ -133,12 +165,17 @@ def _starts(target: Target, init: Tensor) -> Tensor:
     return starts
 
 
+def memory_of(device: torch.device) -> int:
+    return (
+        torch.cuda.get_device_properties(device).total_memory
+        if device.type == "cuda"
+        else psutil.virtual_memory().total
+    )
+
+
 def require_memory(request: str, size: float, device: torch.device) -> None:
     """Refuse at once a request for ``size`` bytes that the device could never hold."""
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-    else:
-        total = psutil.virtual_memory().total
+    total = memory_of(device)
     if size > total:
         raise ValueError(
             f"{request} needs about {size / 2**30:,.0f} GiB of memory, and {device} has {total / 2**30:,.0f} GiB. "

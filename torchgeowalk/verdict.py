@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.checks import ConvergenceWarning
+from torchgeowalk.team import Team
 
 
 class Doubt(NamedTuple):
@@ -22,12 +23,24 @@ def doubts(*candidates: tuple[Tensor | bool, str]) -> list[Doubt]:
     return [Doubt(message, where) for where, message in candidates if torch.as_tensor(where).any()]
 
 
+def spared(found: Sequence[Doubt], like: Tensor) -> Tensor:
+    """Which problems no doubt applies to, shaped and placed ``like`` a tensor of one value for each."""
+    good = torch.ones_like(like, dtype=torch.bool)
+    for doubt in found:
+        good &= ~torch.as_tensor(doubt.where).to(like.device)
+    return good
+
+
 def converged(found: Sequence[Doubt], batch: int | None) -> Any:
     """A bool, or one for each problem of a batch."""
-    good = torch.ones(batch or 1, dtype=torch.bool, device="cpu")
-    for doubt in found:
-        good &= ~torch.as_tensor(doubt.where).cpu()
+    good = spared(found, torch.ones(batch or 1, device="cpu"))
     return good if batch else bool(good)
+
+
+def gathered(team: Team, found: Sequence[Doubt]) -> list[Doubt]:
+    """The doubts of all ranks."""
+    local = [Doubt(doubt.message, torch.as_tensor(doubt.where).cpu()) for doubt in found]
+    return [doubt for theirs in team.gather(local) for doubt in theirs]
 
 
 def messages(found: Sequence[Doubt], batch: int | None) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Estimated seconds of eager work, from counts alone. A cold compile takes some 20 s, and usually halves the work.
 _REPAYS = 60.0
@@ -14,17 +14,27 @@ _NEGLIGIBLE = 200.0
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False)
+def _compiled(function: Callable[..., Any], graphs: bool) -> Callable[..., Any]:
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, mode="reduce-overhead" if graphs else None)
+    if not graphs:
+        return compiled
+
+    def replayed(*arguments: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return tree_map_only(torch.Tensor, torch.clone, compiled(*arguments))  # the next replay overwrites its outputs
+
+    return replayed
 
 
 class Compiler:
     """Compiles functions for one run, and runs them eagerly if they cannot be."""
 
-    def __init__(self, mode: bool | str) -> None:
+    def __init__(self, mode: bool | str, graphs: bool = False) -> None:
         if mode is not True and mode is not False and mode != "auto":
             raise ValueError(f'compile must be "auto", True or False, got {mode!r}.')
         self.mode, self.active = mode, mode is True
+        #: Whether compiled steps are captured in CUDA graphs.
+        self.graphs = graphs
         self.spent = 0.0
         self.traced: set[Any] = set()
 
@@ -52,11 +62,11 @@ class Compiler:
         if key in self.traced:
             # A function that keeps a count in Python would otherwise be compiled again at every call.
             with torch.compiler.set_stance("eager_on_recompile"):
-                return _compiled(function)(*arguments)
+                return _compiled(function, self.graphs)(*arguments)
         try:
             limits = torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)
             with warnings.catch_warnings(action="ignore"), limits:
-                result = _compiled(function)(*arguments)
+                result = _compiled(function, self.graphs)(*arguments)
         except Exception as error:
             result = function(*arguments)  # if the fault is the function's own, this raises it plainly
             if self.mode is True:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk.engine.compiler import Compiler
+from torchgeowalk.engine.journal import Journal
 from torchgeowalk.engine.population import Population, resample
 from torchgeowalk.kernels import Info, Kernel
 from torchgeowalk.kernels.base import Noise, Tuning
@@ -42,11 +43,16 @@ class Engine:
         max_seconds: float | None = None,
         observers: Sequence[Observer] = (),
     ) -> None:
-        self.random, self.compiler, self.observers = random, Compiler(compile), list(observers)
+        self.random, self.compiler, self.observers = (
+            random,
+            Compiler(compile, random.device.type == "cuda"),
+            list(observers),
+        )
         self.deadline = math.inf if max_seconds is None else time.monotonic() + max_seconds
         #: Points at which the function was evaluated, for one problem. With no function, points that were proposed.
         self.evaluations = 0
         self.stages = 0
+        self.journal = Journal()
 
     @property
     def work(self) -> float:

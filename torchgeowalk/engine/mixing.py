@@ -47,6 +47,8 @@ class Watch:
     def _raw(self) -> Tensor:
         state = self.population.state
         x, energy = (self._some(field) for field in (state.point, state.energy))
+        if state.reference is not None:  # what the next weights depend on is what most needs to mix
+            energy = energy - self._some(state.reference)
         raw = statistics(self.population.target.manifold, x, energy - self.zero[:: self.every], 48)
         if state.base is None:
             return raw

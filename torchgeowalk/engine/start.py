@@ -59,6 +59,7 @@ def hot_population(
 ) -> Population:
     """Walkers that follow the law of a ``hot_target``. ``kernel`` picks their kernel, given their points."""
     x, weighted = _points(engine, target, islands, walkers, init)
+    engine.journal.witness(x)
     population = engine.populate(target, kernel(x), x)
     if weighted is None:
         tune_step(engine, population)

@@ -37,12 +37,16 @@ class Score:
 
     def effort(self, points: Tensor) -> float:
         """The rough variance of one draw's score, against the square of its mean: 0 if none is needed."""
-        probe = points[:, :2, :1]
+        probe = points[:, :2, :1].to(self.target.beta.device)
         return 16 if self._moving_region(probe) else 4 * self._moving_density(probe)
 
     def __call__(self, points: Tensor, log_prob: Tensor) -> Tensor | None:
         """Zeros ``(problems, walkers, draws)`` with the score's gradient, or ``None`` if nothing needs one."""
-        target, terms, probe = self.target, [], points[:, :2, :1]
+        if not self.effort(points):
+            return None
+        target, terms, device = self.target, [], self.target.beta.device
+        points, log_prob = points.to(device), log_prob.to(device)
+        probe = points[:, :2, :1]
         if self._moving_density(probe):
             values = target.values(points)
             terms.append(zeroed(values))

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchgeowalk.calls import memory_of
 from torchgeowalk.engine import Engine
 from torchgeowalk.engine.engine import FUSED
 from torchgeowalk.engine.mixing import report
@@ -17,7 +18,7 @@ from torchgeowalk.verdict import Doubt, doubts
 class Chains:
     """Runs frozen steps and keeps every ``thin``-th state, as ``(draws, problems, walkers, *shape)``."""
 
-    def __init__(self, engine: Engine, warm: WarmUp, walkers: int, thin: int, exact_thin: bool) -> None:
+    def __init__(self, engine: Engine, warm: WarmUp, walkers: int, thin: int, exact_thin: bool, draws: int) -> None:
         self.engine, self.warm, self.thin, self.exact_thin = engine, warm, thin, exact_thin
         _, islands, each = warm.population.size
         # Islands are equal during warm-up. A count that they do not divide drops walkers from each in turn.
@@ -26,7 +27,9 @@ class Chains:
         self.island = kept // each
         state = warm.population.state.map(lambda field: field.flatten(1, 2)[:, None, kept])
         self.population = replace(warm.population, state=state)
+        self.restarts = 0
         self.clear()
+        self.plan(draws)
 
     def clear(self) -> None:
         state = self.population.state
@@ -48,24 +51,32 @@ class Chains:
         steps = draws * self.thin * population.kernel.effort(population.tuning)
         return self.engine.compiler.estimate(steps, population.state.position.numel())
 
-    def extend(self, draws: int) -> None:
-        engine, population = self.engine, self.population
+    def plan(self, draws: int) -> None:
+        """Make room for more draws: in host memory, if they would crowd the device."""
+        engine = self.engine
         engine.compiler.expect(self.work(draws))
         if engine.compiler.active and self.thin > FUSED and not self.exact_thin:
             self.thin = FUSED * round(self.thin / FUSED)
-        self._points, self._energies = _grown(self.points, draws), _grown(self.energies, draws)
-        every = math.ceil(draws / 200)
+        point = self.population.state.point
+        size = (self.count + draws) * point.numel() * point.element_size()
+        device = point.device if 6 * size < memory_of(point.device) else torch.device("cpu")
+        self._points, self._energies = _grown(self.points, draws, device), _grown(self.energies, draws, device)
+
+    def fill(self) -> None:
+        engine, population = self.engine, self.population
+        every = math.ceil(len(self._points) / 200)
         while self.count < len(self._points) and not (self.count and engine.out_of_time):
             info = engine.move(population, self.thin)
             self._points[self.count] = population.state.point[:, 0]
             self._energies[self.count] = population.state.energy[:, 0]
-            self.accepted.add_(info.acceptance, alpha=self.thin)
+            self.accepted = self.accepted.add(info.acceptance, alpha=self.thin)
             if info.divergent is not None:
-                self.divergent += info.divergent
+                self.divergent = self.divergent + info.divergent
             self.count, self.steps = self.count + 1, self.steps + self.thin
             if self.count % every == 0:
                 engine.checked(population.target, population.state)
                 report(engine, population, "sampling", info)
+            engine.journal.mark("draws", self, always=self.count == len(self._points))
         engine.checked(population.target, population.state)
 
     def halve(self) -> None:
@@ -123,7 +134,7 @@ class Chains:
         )
 
 
-def _grown(kept: Tensor, more: int) -> Tensor:
-    grown = kept.new_empty(len(kept) + more, *kept.shape[1:])
+def _grown(kept: Tensor, more: int, device: torch.device) -> Tensor:
+    grown = kept.new_zeros(len(kept) + more, *kept.shape[1:], device=device)
     grown[: len(kept)] = kept
     return grown

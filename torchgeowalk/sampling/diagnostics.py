@@ -63,7 +63,7 @@ def _moments(manifold: Manifold, points: Tensor, energies: Tensor) -> tuple[Tens
 def diagnose(manifold: Manifold, points: Tensor, energies: Tensor, island: Tensor) -> Diagnosis:
     """For ``points (draws, problems, walkers, *shape)`` and their ``energies``."""
     draws, problems, walkers = energies.shape
-    early, late, square = _moments(manifold, points, energies)
+    early, late, square = (part.to(island.device) for part in _moments(manifold, points, energies))
     means = (early * (draws // 2) + late * (draws - draws // 2)) / draws
     variance = square - means.mean(0).square()
     live = variance > 1e-4 * square

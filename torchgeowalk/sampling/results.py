@@ -101,7 +101,7 @@ class Samples(Result):
         points, scores = self.points if self.batch else self.points[None], self.scores()
         means, products, chunk = [], [], max(1, 2**18 // points[:, 0].numel())
         for first in range(0, points.shape[1], chunk):
-            x = points[:, first : first + chunk]
+            x = points[:, first : first + chunk].to(self.island.device)  # draws may be kept in host memory
             values = x if f is None else call("f", f, x, self.manifold.ndim, self.batch, wide=True)
             means.append(values.mean(2, dtype=torch.complex128 if values.is_complex() else torch.float64))
             if scores is not None:

@@ -35,50 +35,73 @@ class Request:
 
 
 def run(call: Call, request: Request) -> Samples:
+    """This rank's draws. ``combine`` joins them with the other ranks'."""
     engine, target, manifold, draws = call.engine, call.target, call.target.manifold, request.draws
     if manifold.cannot_sample:
         raise ValueError(f"{manifold} cannot be sampled exactly: {manifold.cannot_sample}. gw.anneal still works.")
     if target.function is None and target.region is None and manifold.log_volume == math.inf:
         raise ValueError(f"{manifold} has infinite volume, so no uniform law. Give a log_prob or a bounded region.")
-    walkers = call.walkers or _default_walkers(manifold.size, target.problems, request.ess)
-    goal = request.ess or (4000 if target.batch is None else min(4000, max(400, 4 * walkers)))
-    numbers = target.problems * (walkers * draws if draws else 2 * goal) * (manifold.size + 1)
+    ess = request.ess and request.ess / call.team.size
+    walkers = call.walkers or _default_walkers(manifold.size, target.problems, ess)
+    goal = ess or (4000 if target.batch is None else min(4000, max(400, 4 * walkers)))
+    numbers = call.team.size * target.problems * (walkers * draws if draws else 2 * goal) * (manifold.size + 1)
     asked = f"walkers={walkers} with draws={draws}" if draws else f"ess={goal:g}"
-    require_memory(asked, 2 * numbers * target.beta.dtype.itemsize, target.beta.device)
+    require_memory(asked, 2 * numbers * target.beta.dtype.itemsize, torch.device("cpu"))
     free = request.kernel is None and target.function is None
-    if free and (exact := _exact(call, walkers, draws or math.ceil(goal / walkers))):
+    exact = _exact(call, walkers, draws or math.ceil(goal / walkers)) if free else None
+    if all(call.team.gather(exact is not None)) and exact:
         return exact
     warm = request.warm and resume(engine, target, request.warm, request.kernel, call.walkers)
     walkers = call.walkers or (math.prod(warm.population.size[1:]) if warm else walkers)
     while True:
-        # Tuning needs a crowd, even if only a few walkers go on to draw.
-        each = max(2 if target.batch else 4, math.ceil(walkers / ISLANDS))
-        warm = warm or warm_up(engine, target, request.kernel, ISLANDS, each, call.init, goal)
-        # Many draws of a slow kernel need not each be independent.
-        thin = request.thin or min(warm.thin, max(1, 4000 // (draws or 1)))
-        chains = Chains(engine, warm, walkers, thin, request.thin is not None)
-        if draws:
-            chains.extend(draws)
-            diagnosis = chains.diagnose()
-        else:
-            diagnosis = _draw_until(chains, goal, engine.work + (3600 if request.ess else 90))
-        doubts = chains.faults() + chains.shortfalls(diagnosis)
-        if not draws:
-            doubts += verdict.doubts(
-                (
-                    (diagnosis.ess < goal) & verdict.converged(doubts, target.problems).to(diagnosis.ess.device),
-                    _short(diagnosis, goal),
-                )
-            )
+        with engine.journal.scope(str(walkers)):
+            chains, diagnosis = _attempt(call, request, warm, walkers, goal)
+            doubts = _doubts(chains, diagnosis, 0 if draws else goal)
+            # Where walkers cannot cross between modes, only more walkers can weigh them better.
+            larger = ISLANDS * math.ceil(walkers / ISLANDS * min(32, max(4, 2 * goal / float(diagnosis.ess.min()))))
+            fits = larger <= 2**18 and larger * manifold.size * target.problems <= 2**23 and engine.work < 60
+            helps = _is_frozen(diagnosis) and chains.population.weighted and not chains.faults()
+            if doubts and helps and fits and call.walkers is None and not engine.out_of_time:
+                walkers, warm = larger, None
+                continue
         if engine.out_of_time and (doubts or chains.count < (draws or 0)):
             doubts.insert(0, verdict.Doubt("max_seconds ran out."))
-        # Where walkers cannot cross between modes, only more walkers can weigh them better.
-        larger = ISLANDS * math.ceil(walkers / ISLANDS * min(32, max(4, 2 * goal / float(diagnosis.ess.min()))))
-        fits = larger <= 2**18 and larger * manifold.size * target.problems <= 2**23 and engine.work < 60
-        helps = _is_frozen(diagnosis) and chains.population.weighted and not chains.faults()
-        if not (doubts and helps and fits and call.walkers is None) or engine.out_of_time:
-            return _result(call, chains, diagnosis, doubts)
-        walkers, warm = larger, None
+        if more := max(call.team.gather(chains.count)) - chains.count:
+            chains.plan(more)
+            with engine.journal.scope("evening out"):
+                chains.fill()
+        return _result(call, chains, diagnosis, doubts)
+
+
+def _attempt(call: Call, request: Request, warm: WarmUp | None, walkers: int, goal: float) -> tuple[Chains, Diagnosis]:
+    engine, target = call.engine, call.target
+    # Tuning needs a crowd, even if only a few walkers go on to draw.
+    each = max(2 if target.batch else 4, math.ceil(walkers / ISLANDS))
+    ready = warm or engine.journal.once(
+        "warm-up", lambda: warm_up(engine, target, request.kernel, ISLANDS, each, call.init, goal)
+    )
+    # Many draws of a slow kernel need not each be independent.
+    thin = request.thin or min(ready.thin, max(1, 4000 // (request.draws or 1)))
+    first = request.draws or max(8, min(math.ceil(2 * goal / walkers), 64 if target.batch else 32))
+    limit = engine.work + (3600 if request.ess else 90)
+    chains = engine.journal.carry(
+        "draws", lambda: Chains(engine, ready, walkers, thin, request.thin is not None, first)
+    )
+    while True:
+        chains.fill()
+        diagnosis = chains.diagnose()
+        if request.draws or not _plan_more(chains, diagnosis, goal, limit):
+            return chains, diagnosis
+
+
+def _doubts(chains: Chains, diagnosis: Diagnosis, goal: float) -> list[verdict.Doubt]:
+    doubts = chains.faults() + chains.shortfalls(diagnosis)
+    frozen = "Walkers do not cross between the target's modes, so use more walkers."
+    advice = frozen if _is_frozen(diagnosis) else "Mixing is slow; pass ess= to run for longer."
+    short = (diagnosis.ess < goal) & verdict.spared(doubts, diagnosis.ess)
+    return doubts + verdict.doubts(
+        (short, f"The effective sample size is {diagnosis.ess.min():,.0f}, short of {goal:,.0f}. {advice}")
+    )
 
 
 def _default_walkers(size: int, problems: int, ess: float | None) -> int:
@@ -91,42 +114,27 @@ def _is_frozen(diagnosis: Diagnosis) -> bool:
     return bool(diagnosis.turnover.min() < 2)
 
 
-def _short(diagnosis: Diagnosis, goal: float) -> str:
-    frozen = "Walkers do not cross between the target's modes, so use more walkers."
-    advice = frozen if _is_frozen(diagnosis) else "Mixing is slow; pass ess= to run for longer."
-    return f"The effective sample size is {diagnosis.ess.min():,.0f}, short of {goal:,.0f}. {advice}"
-
-
-def _draw_until(chains: Chains, goal: float, limit: float) -> Diagnosis:
-    engine, walkers, target = chains.engine, len(chains.island), chains.population.target
-    more, restarts = max(8, min(math.ceil(2 * goal / walkers), 32 if not target.batch else 64)), 0
-    while True:
-        chains.extend(more)
-        diagnosis = chains.diagnose()
-        short = ~verdict.converged(chains.shortfalls(diagnosis), target.problems).to(diagnosis.ess.device)
-        needed = torch.maximum(goal / diagnosis.ess, 1.5 * short)
-        if not target.batch:  # of many problems, some have an R-hat above 1.01 by chance
-            needed = needed.maximum((diagnosis.rhat - 1) / 0.01)
-        hopeless = (diagnosis.turnover < 1.2) & ~diagnosis.drifting & (chains.count >= 32)
-        hopeless |= ~verdict.converged(chains.faults(), target.problems).to(hopeless.device)
-        growth = float(torch.where(hopeless, 0, needed).max())
-        if growth <= 1 or engine.out_of_time or walkers < 4:
-            return diagnosis
-        # Once the chains mix, their ESS grows in proportion to their length.
-        more = math.ceil(chains.count * min(3 if diagnosis.turnover.min() < 4 else 100, 1.05 * growth - 1)) + 1
-        if engine.work + chains.work(more) > limit:
-            return diagnosis
-        if diagnosis.drifting.any() and restarts < 8:
-            more, restarts = math.ceil(1.5 * chains.count), restarts + 1
-            chains.clear()
-        # Memory stays within a few draws for each effective sample.
-        while (
-            (chains.count + more) * walkers > max(6 * goal, 64 * walkers)
-            and chains.count >= 2
-            and not chains.exact_thin
-        ):
-            chains.halve()
-            more = math.ceil(more / 2)
+def _plan_more(chains: Chains, diagnosis: Diagnosis, goal: float, limit: float) -> bool:
+    """Plan the draws that the goal still needs, unless it is met, or they would not help or would take too long."""
+    engine, walkers = chains.engine, len(chains.island)
+    needed = torch.maximum(goal / diagnosis.ess, 1.5 * ~verdict.spared(chains.shortfalls(diagnosis), diagnosis.ess))
+    if not chains.population.target.batch:  # of many problems, some have an R-hat above 1.01 by chance
+        needed = needed.maximum((diagnosis.rhat - 1) / 0.01)
+    hopeless = (diagnosis.turnover < 1.2) & ~diagnosis.drifting & (chains.count >= 32)
+    growth = float(torch.where(hopeless | ~verdict.spared(chains.faults(), needed), 0, needed).max())
+    # Once the chains mix, their ESS grows in proportion to their length.
+    more = math.ceil(chains.count * min(3 if diagnosis.turnover.min() < 4 else 100, 1.05 * growth - 1)) + 1
+    if growth <= 1 or engine.out_of_time or walkers < 4 or engine.work + chains.work(more) > limit:
+        return False
+    if diagnosis.drifting.any() and chains.restarts < 8:
+        more, chains.restarts = math.ceil(1.5 * chains.count), chains.restarts + 1
+        chains.clear()
+    # Memory stays within a few draws for each effective sample.
+    while (chains.count + more) * walkers > max(6 * goal, 64 * walkers) and chains.count > 1 and not chains.exact_thin:
+        chains.halve()
+        more = math.ceil(more / 2)
+    chains.plan(more)
+    return True
 
 
 def _describe(population: Population) -> str:

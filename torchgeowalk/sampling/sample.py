@@ -8,6 +8,7 @@ from torchgeowalk import checks, verdict
 from torchgeowalk.calls import open_call
 from torchgeowalk.functions import Function
 from torchgeowalk.kernels import Kernel
+from torchgeowalk.sampling.ranks import combine
 from torchgeowalk.sampling.results import Result, Samples
 from torchgeowalk.sampling.run import Request, run
 from torchgeowalk.sampling.warm_up import WarmUp
@@ -30,7 +31,9 @@ def sample(
     compile: bool | str = "auto",
     progress: bool | None = None,
     writer: Any = None,
+    checkpoint: Any = None,
     max_seconds: float | None = None,
+    process_group: Any = None,
 ) -> Samples:
     """Draw from the uniform law on a manifold or region, or from the density ``exp(log_prob)`` on it.
 
@@ -52,7 +55,9 @@ def sample(
         compile: Whether the steps go through ``torch.compile``. ``"auto"`` compiles when the run will repay it.
         progress: Whether to show a bar. By default, on long runs in a terminal.
         writer: A ``SummaryWriter`` or a directory for TensorBoard.
+        checkpoint: A file to save the run in as it goes. If it exists, the run resumes from it.
         max_seconds: Stop after about this long, with whatever has been drawn.
+        process_group: Spread the islands over these ranks. Each of them gets the combined result.
 
     A run that should not be trusted has ``converged == False`` and emits a ``ConvergenceWarning``.
 
@@ -82,9 +87,11 @@ def sample(
         writer=writer,
         max_seconds=max_seconds,
         batch=batch,
+        checkpoint=checkpoint,
+        process_group=process_group,
         settings={"ess": ess, "draws": draws, "thin": thin},
     ) as call:
-        result = run(call, Request(kernel, ess, draws, thin, warm))
+        result = combine(call, run(call, Request(kernel, ess, draws, thin, warm)))
     verdict.warn(result.doubts)
     return result
 

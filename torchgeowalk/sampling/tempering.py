@@ -14,9 +14,6 @@ from torchgeowalk.engine.start import hot_population, hot_target
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.target import Reference, Target
 
-#: The share of the walkers that each reweighting leaves effective.
-_KEPT = 0.6
-
 
 def _gaps(population: Population) -> Tensor:
     """How fast each walker's potential rises with ``beta``."""
@@ -25,8 +22,8 @@ def _gaps(population: Population) -> Tensor:
     return gaps.nan_to_num(math.inf, math.inf)
 
 
-def cool(population: Population) -> tuple[Target, Tensor]:
-    """The path that takes each problem's longest step towards ``beta = 1`` that keeps its weights even enough."""
+def cool(population: Population, least: float = 0.6) -> tuple[Target, Tensor]:
+    """The path that takes each problem's longest step towards ``beta = 1`` that leaves ``least`` of its walkers effective."""
     gaps = _gaps(population).flatten(1)
     sample = gaps[:, :: max(1, gaps.shape[1] // 1024)]
     sample = (sample - sample.amin(-1, keepdim=True)).nan_to_num(math.inf, math.inf).to(population.target.beta.dtype)
@@ -34,8 +31,8 @@ def cool(population: Population) -> tuple[Target, Tensor]:
     trials = 2 ** torch.linspace(-8, 8, 41, dtype=sample.dtype, device=sample.device) / typical
     weights = torch.exp(-trials.unsqueeze(-1) * sample.unsqueeze(1))
     kept = weights.sum(-1).square() / weights.square().sum(-1) / sample.isfinite().sum(-1, keepdim=True)
-    passing = (kept >= _KEPT).sum(-1, keepdim=True)
-    change = torch.where(kept[:, -1:] < _KEPT, trials.gather(-1, (passing - 1).clamp_min(0)), 1)
+    passing = (kept >= least).sum(-1, keepdim=True)
+    change = torch.where(kept[:, -1:] < least, trials.gather(-1, (passing - 1).clamp_min(0)), 1)
     return towards(population, (population.target.beta + change.unsqueeze(-1)).clamp_max(1))
 
 
@@ -82,15 +79,15 @@ def temper(
     hot = hot_target(target, init)
     if target.function is None and target.region is not None and target.region.connected:
         hot = hot.but(reference=None)
-    limit = engine.work + 120
-    population = hot_population(engine, hot, islands, walkers, init, pick)
+    limit, journal = engine.work + 120, engine.journal
+    population = journal.once("start", lambda: hot_population(engine, hot, islands, walkers, init, pick))
     if target.function is None and hot.reference is None:
         population.target = population.target.but(beta=target.beta)
         tune_step(engine, population)
         return population, hot
-    for stage in range(1, 5000):
-        hopeless = stage % 8 == 0 and rounding_noise(engine, population.target, population.state.point).min() > 0.5
-        if hopeless or engine.work > limit or engine.out_of_time:
+    stage, hot, population = journal.carry("cooling", lambda: (1, hot, population))
+    while stage < 5000 and engine.work < limit and not engine.out_of_time:
+        if stage % 8 == 0 and rounding_noise(engine, population.target, population.state.point).min() > 0.5:
             break
         if isinstance(hot.reference, Reference) and _has_strayed(population):
             # Dragging the walkers far across the reference law is slow; a wider one gets there in a few stages.
@@ -101,6 +98,8 @@ def temper(
             tune_step(engine, population)
         if cooling_stage(engine, population):
             return population, hot
+        stage += 1
+        journal.mark("cooling", (stage, hot, population))
     engine.retarget(population, finish)
     population.weighted = False
     return population, hot

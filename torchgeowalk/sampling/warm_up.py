@@ -33,20 +33,23 @@ class WarmUp:
 def warm_up(
     engine: Engine, target: Target, kernel: Kernel | None, islands: int, walkers: int, init: Tensor | None, ess: float
 ) -> WarmUp:
-    population, hot = temper(engine, target, kernel, islands, walkers, init)
+    once = engine.journal.once
+    population, hot = once("tempering", lambda: temper(engine, target, kernel, islands, walkers, init))
     # Resampling a handful of walkers does not weigh modes; uniform draws need no weighing.
     population.weighted &= walkers >= 16 or (target.function is None and hot.reference is None)
     doubts = _imprecision(engine, population)
     if doubts and not target.batch:
         return WarmUp(population, population.steps, doubts)
-    forgot = settle(engine, population, folds=2 if population.weighted else 5)
+    folds = 2 if population.weighted else 5
+    forgot, population = once("settling", lambda: (settle(engine, population, folds), population))
     if not population.weighted:  # the walkers may since have gone where precision is worse
         doubts = _imprecision(engine, population)
     # The paper's walk runs as written, with nothing added.
     if not engine.out_of_time and not (isinstance(kernel, GeodesicWalk) and kernel.shaped is False):
-        population, starved = _add_crossings(engine, population, hot, init, ess, forgot, kernel is None)
+        free = kernel is None
+        population, starved = once("modes", lambda: _add_crossings(engine, population, hot, init, ess, forgot, free))
         doubts += starved
-    population = choose(engine, population, free=kernel is None)
+    population = once("choice", lambda: choose(engine, population, free=kernel is None))
     return WarmUp(population, _freeze(engine, population), doubts)
 
 

@@ -28,7 +28,9 @@ class Bridge:
     def __init__(self, engine: Engine, target: Target, pilot: Samples) -> None:
         self.engine, self.pilot = engine, pilot.warm and pilot.warm.population
         x = (pilot.points if pilot.batch else pilot.points[None]).flatten(1, 2)
-        self.points = x = x[:, :: max(1, x.shape[1] // max(2048 // math.isqrt(len(x)), 64 * target.manifold.dim))]
+        self.points = x = x[:, :: max(1, x.shape[1] // max(2048 // math.isqrt(len(x)), 64 * target.manifold.dim))].to(
+            target.beta.device
+        )
         self.stages: list[tuple[Target, Tuning, int]] = []
         self.home = x[:, None, :1]
         self.kernel: Kernel = self.pilot.kernel if self.pilot else first_kernel(engine, target, x[:, None])
@@ -98,11 +100,13 @@ class Bridge:
     def _start(self, walkers: int) -> Population:
         return self._start_at_point(walkers) if self.cover is None else self._start_in_cover(walkers)
 
-    def rehearse(self, walkers: int) -> None:
+    def rehearse(self, walkers: int) -> list[tuple[Target, Tuning, int]]:
         """Choose the path and each stage's tuning. Walkers that chose their own would give a biased estimate."""
         engine, population = self.engine, self._start(walkers)
         while len(self.stages) < 5000 and not engine.out_of_time:
-            step = cool(population)
+            # This path widens, so its weights have heavy tails. With long steps or short stages, rare walkers would
+            # carry much of the mean, and nearly every island would come out too low together.
+            step = cool(population, 0.85 if self.stages or self.cover is None else 0.7)
             if step[0].beta.min() == 1:
                 break
             engine.reweight(population, *step)
@@ -110,14 +114,16 @@ class Bridge:
                 engine.retarget(population, stay)
                 tune_step(engine, population)
             cooling_stage(engine, population, stay)
-            self.stages.append((population.target, population.tuning, population.steps))
+            self.stages.append((population.target, population.tuning, 3 * population.steps // 2))
+        return self.stages
 
     def cross(self, walkers: int) -> tuple[Tensor, Population]:
         """Each island's log estimate ``(problems, islands)``, and the walkers at the target."""
-        engine, population = self.engine, self._start(walkers)
+        engine = self.engine
+        done, population = engine.journal.carry("crossing", lambda: (0, self._start(walkers)))
         efforts = sum(steps * self.kernel.effort(tuning) for _, tuning, steps in self.stages)
         engine.compiler.expect(engine.compiler.estimate(efforts, population.state.position.numel()))
-        for target, population.tuning, steps in self.stages:
+        for target, population.tuning, steps in self.stages[done:]:
             engine.reweight(population, target, towards(population, target.beta)[1])
             if self.kernel.uses_gradient:
                 population.state = engine.evaluate(target, population.state.position, self.home, gradient=True)
@@ -125,5 +131,7 @@ class Bridge:
             engine.checked(target, population.state)
             if engine.out_of_time:
                 break
+            done += 1
+            engine.journal.mark("crossing", (done, population))
         engine.reweight(population, *finish(population))
         return torch.as_tensor(population.log_mass), population

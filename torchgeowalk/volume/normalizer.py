@@ -14,6 +14,7 @@ from torchgeowalk.gradients.score import Score
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.sampling import Estimate, Samples
 from torchgeowalk.sampling.diagnostics import mean_variance
+from torchgeowalk.sampling.ranks import combine
 from torchgeowalk.sampling.run import ISLANDS, Request, run
 from torchgeowalk.sampling.sample import earlier
 from torchgeowalk.volume.bridge import Bridge
@@ -44,7 +45,9 @@ def log_normalizer(space: Any, log_prob: Function, **options: Any) -> Estimate:
 
     ``stderr=`` runs until the standard error is that small; by default it aims for 0.02. The other options are those
     of ``gw.sample``: ``seed``, ``walkers``, ``init``, ``kernel``, ``dtype``, ``device``, ``batch``, ``compile``,
-    ``progress``, ``writer`` and ``max_seconds``. The value has gradients in whatever ``log_prob`` and the region close
+    ``progress``, ``writer``, ``checkpoint``, ``max_seconds`` and ``process_group``.
+
+    The value has gradients in whatever ``log_prob`` and the region close
     over. In a training loop, pass the last result as ``init``, and a call costs a few moves.
     """
     checks.function("log_prob", log_prob)
@@ -82,21 +85,38 @@ def normalise(
                 ), None
         goal = stderr or (math.inf if warm else DEFAULT_STDERR * (2.5 if batch else 1))
         request = Request(kernel, draws=4, warm=warm) if goal == math.inf else Request(kernel, warm=warm)
-        pilot = run(call, request)
+        with call.engine.journal.scope("pilot"):
+            pilot = run(call, request)
         with torch.set_grad_enabled(tracked):
             effort = Score(target, call.region, False).effort(pilot.points if batch else pilot.points[None])
-        if effort / goal**2 > 2 * float(torch.as_tensor(pilot.ess).min()) and not batch:
-            pilot = run(call, Request(kernel, ess=min(effort / goal**2, 2**22 / target.manifold.size), warm=pilot.warm))
-        value, error, islands, doubts = _estimate(call, pilot, goal, stderr is not None)
+        if any(
+            call.team.gather(
+                effort / goal**2 > 2 * call.team.size * float(torch.as_tensor(pilot.ess).min()) and not batch
+            )
+        ):
+            ess = min(effort / goal**2, 2**22 / target.manifold.size)
+            pilot = run(call, Request(kernel, ess=ess, warm=pilot.warm))
+        log_masses, doubts = _estimate(call, pilot, goal * math.sqrt(call.team.size), stderr is not None)
+        log_masses, pilot = call.team.concatenate(log_masses, -1), combine(call, pilot)
+        doubts = verdict.gathered(call.team, doubts)
+        evaluations = sum(call.team.gather(call.engine.evaluations))
+    value, error, share = _combine(log_masses)
+    doubts += verdict.doubts(
+        (share < 0.25, "A few islands dominate the estimate, so it is likely to be too low. Use more walkers."),
+        (
+            error > (stderr or math.inf) * (1.2 if call.team.size > 1 else 1),
+            f"The standard error is {error.max():.3g}, short of {stderr}.",
+        ),
+    )
     scores, lead = pilot.scores(), () if batch else 0
     value = value.to(target.beta.dtype) if scores is None else (value + scores.mean((1, 2))).to(target.beta.dtype)
     return Estimate(
         value=value[lead],
         stderr=error.to(value.dtype)[lead],
-        islands=islands,
+        islands=log_masses.shape[-1],
         converged=pilot.converged & verdict.converged(doubts, batch),
         doubts=pilot.doubts + verdict.messages(doubts, batch),
-        evaluations=call.engine.evaluations,
+        evaluations=evaluations,
         warm=pilot.warm,
     ), pilot
 
@@ -109,51 +129,42 @@ def _combine(log_masses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return value, (variance / islands).sqrt(), 1 / (1 + variance)
 
 
-def _estimate(
-    call: Call, pilot: Samples, goal: float, required: bool
-) -> tuple[Tensor, Tensor, int, list[verdict.Doubt]]:
-    engine, target = call.engine, call.target
+def _estimate(call: Call, pilot: Samples, goal: float, required: bool) -> tuple[Tensor, list[verdict.Doubt]]:
+    """The log estimates ``(problems, islands)`` of as many islands, and as large ones, as the goal needs."""
+    engine, target, journal = call.engine, call.target, call.engine.journal
     bridge, limit = Bridge(engine, target, pilot), engine.work + (3600 if required else 60)
-    walkers = math.ceil(call.walkers / ISLANDS) if call.walkers else 8 if target.batch else 32
-    most = walkers if call.walkers else max(walkers, 2**22 // (ISLANDS * target.manifold.size * target.problems))
-    bridge.rehearse(max(walkers, 8 if target.batch else 32))
-    rounds: list[Tensor] = []
+    first = math.ceil(call.walkers / ISLANDS) if call.walkers else 8 if target.batch else 32
+    most = first if call.walkers else max(first, 2**22 // (ISLANDS * target.manifold.size * target.problems))
+    bridge.stages = journal.once("rehearsal", lambda: bridge.rehearse(max(first, 8 if target.batch else 32)))
+    rounds: list[Tensor]
+    walkers, rounds = journal.carry("rounds", lambda: (first, []))
     while True:
         before = engine.work
-        log_masses, population = bridge.cross(walkers)
-        rounds.append(log_masses)
-        value, error, share = _combine(torch.cat(rounds, -1))
-        uneven = share < 0.4
-        growth = max(float((error / goal).nan_to_num(0).square().max()), 4 * bool(uneven.any()))
-        cost = engine.work - before + engine.compiler.estimate(20, population.state.position.numel())
-        engine.compiler.spend(cost - (engine.work - before))
+        with journal.scope("rounds"):
+            log_masses, population = bridge.cross(walkers)
+        rounds = [*rounds, log_masses]
+        _, error, share = _combine(torch.cat(rounds, -1))
+        uneven = bool((share < 0.4).any())
+        growth = max(float((error / goal).nan_to_num(0).square().max()), 4 * uneven)
+        engine.compiler.spend(engine.compiler.estimate(20, population.state.position.numel()))  # the first draws
         larger = min(most, math.ceil(walkers * min(64, 1.5 * growth * len(rounds))))
-        larger = min(larger, int(walkers * (limit - engine.work) / cost))
-        if (
-            growth <= 1
-            or engine.out_of_time
-            or larger < walkers
-            or (larger == walkers and len(rounds) > 8 and uneven.any())
-        ):
+        larger = min(larger, int(walkers * (limit - engine.work) / (engine.work - before)))
+        if growth <= 1 or engine.out_of_time or larger < walkers or (len(rounds) > 8 and uneven):
             break
         if larger > 2 * walkers * len(rounds):  # larger islands have weights that are more even
             walkers, rounds = larger, []
-    doubts = verdict.doubts(
-        (engine.out_of_time, "max_seconds ran out."),
-        (share < 0.25, "A few islands dominate the estimate, so it is likely to be too low. Use more walkers."),
-        ((error > goal) & required, f"The standard error is {error.max():.3g}, short of {goal:g}."),
-        (
-            _strays(pilot, population),
-            "Walkers did not reach all of the target: it may have separate pieces. Measure each in a region of its own.",
-        ),
-    )
-    return value, error, ISLANDS * len(rounds), doubts
+        journal.mark("rounds", (walkers, rounds), always=True)
+    pieces = "Walkers did not reach all of the target: it may have separate pieces. Measure each in its own region."
+    doubts = verdict.doubts((engine.out_of_time, "max_seconds ran out."), (_strays(pilot, population), pieces))
+    return torch.cat(rounds, -1), doubts
 
 
 def _strays(pilot: Samples, population: Population) -> Tensor:
     """Whether the walkers that crossed the bridge differ grossly from the pilot's, in each problem."""
     features = pilot.manifold.features
-    there = features((pilot.points if pilot.batch else pilot.points[None])[:, :, -1]).transpose(0, 1)
+    there = features((pilot.points if pilot.batch else pilot.points[None])[:, :, -1].to(pilot.island.device)).transpose(
+        0, 1
+    )
     here = features(population.state.point[:, :, :: math.ceil(population.size[2] / 32)]).mean(2).transpose(0, 1)
     noise = mean_variance(there, pilot.island) + here.var(0) / ISLANDS
     gap = (here.mean(0) - there.mean(0)).square()
