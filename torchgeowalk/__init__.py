@@ -4,6 +4,7 @@ from torchgeowalk import testing
 from torchgeowalk import kernels
 from torchgeowalk import optim
 from torchgeowalk import schedules
+from torchgeowalk import plot, theory
 from torchgeowalk.regions import Ball, Polytope, Region, Sublevel
 from torchgeowalk.sampling import Estimate, Samples, sample
 from torchgeowalk.volume import Gibbs, log_normalizer, log_volume

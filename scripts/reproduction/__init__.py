@@ -1,0 +1,1 @@
+"""Experiments on the claims of Goyal and Shetty (2019)."""
