@@ -197,6 +197,11 @@ def test_rounding_is_not_mistaken_for_concavity(dtype):
         assert theory.applicability(where, f, dtype=dtype, seed=0).objective.status == "not refuted"
 
 
+def test_ill_conditioned_points_do_not_refute_a_linear_function():
+    reports = [theory.applicability(gw.SPD(2), torch.logdet, seed=seed) for seed in range(4)]
+    assert all(report.objective.status == "not refuted" for report in reports)
+
+
 def assert_on_a_shortest_path(manifold, a, middle, b):
     assert float(manifold.dist(a, middle) + manifold.dist(middle, b)) == pytest.approx(float(manifold.dist(a, b)))
 

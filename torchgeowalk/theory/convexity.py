@@ -47,11 +47,18 @@ def draw_paths(target: Target, x: Tensor, random: Randomness) -> Paths:
         joined = apart.isfinite()
         v, shortest = torch.cat([v, manifold.logmap(x[joined], other[joined])]), torch.cat([shortest, joined[joined]])
         x = torch.cat([x, x[joined]])
-    blur = 1 + 4 * torch.finfo(random.dtype).eps * random.normal(2, *x.shape)
-    points, twins = _follow(manifold, torch.stack([x, manifold.projx(x * blur[0])]), torch.stack([v, v * blur[1]]))
+    near = manifold.projx(_blurred(manifold, x, random))
+    turned = manifold.proju(near, _blurred(manifold, v, random))
+    points, twins = _follow(manifold, torch.stack([x, near]), torch.stack([v, turned]))
     whole = manifold.flatten(points).isfinite().all(-1).all(-1)
     points = points[whole]
     return Paths(points, target.inside(points[None])[0], twins[whole], manifold.norm(x, v)[whole], shortest[whole])
+
+
+def _blurred(manifold: Manifold, x: Tensor, random: Randomness) -> Tensor:
+    """With errors in proportion to the largest coordinate, as matrix arithmetic makes them."""
+    size = 4 * torch.finfo(random.dtype).eps * manifold.flatten(x).abs().amax(-1, keepdim=True)
+    return x + manifold.unflatten(size * random.normal(len(x), manifold.size))
 
 
 def _follow(manifold: Manifold, x: Tensor, v: Tensor) -> Tensor:
