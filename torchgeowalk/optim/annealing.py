@@ -15,7 +15,7 @@ from torchgeowalk.observers.tensorboard import Writer
 from torchgeowalk.optim.base import AnnealingOptimizer, FullPrecision, moved
 from torchgeowalk.optim.closure import Findings, Skip, Trial
 from torchgeowalk.optim.joint import Joint
-from torchgeowalk.optim.stages import Outcome, Stage
+from torchgeowalk.optim.stages import Outcome, Stage, default_population
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.schedules import Schedule
 from torchgeowalk.search import Objective
@@ -76,6 +76,11 @@ class GeodesicAnnealing(AnnealingOptimizer):
         self.run["evaluations"] = 0
         self._trainable()
 
+    @property
+    def evaluations(self) -> int:
+        """How many candidates have been scored."""
+        return self.run["evaluations"]
+
     def _forget(self) -> None:
         self._joint: Joint | None = None
         self._layout: list[Any] = []
@@ -95,14 +100,15 @@ class GeodesicAnnealing(AnnealingOptimizer):
         if layout != self._layout:
             joint = Joint([self.slots[index] for index in indices]) if indices else None
             if joint is not None:
-                size = 10 * self._population(joint) * joint.manifold.size * joint.dtype.itemsize
-                require_memory(f"walkers={self._population(joint)}", size, joint.device)
+                walkers = self._population(joint)[0]
+                size = 10 * walkers * joint.manifold.size * joint.dtype.itemsize
+                require_memory(f"walkers={walkers} for {joint.manifold.size:,} numbers", size, joint.device)
                 self.run = moved(self.run, joint.device)
             self._joint, self._layout, self._findings = joint, layout, Findings()
         return self._joint
 
-    def _population(self, joint: Joint) -> int:
-        return self.walkers or default_walkers(joint.manifold.dim)
+    def _population(self, joint: Joint) -> tuple[int, int]:
+        return (self.walkers, 1) if self.walkers else default_population(joint.manifold)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Tensor | None:  # type: ignore[override]
         """Score one population, leave the best point in the parameters, and return its loss.
@@ -155,7 +161,7 @@ class GeodesicAnnealing(AnnealingOptimizer):
                 torch.distributed.broadcast(parameter.detach(), 0)
         if run.get("space") != space:
             run |= {"space": space, "units": joint.units(), "memory": {}}
-        memory = {key: value for key, value in run["memory"].items() if key != "search"}
+        memory = {key: value for key, value in run["memory"].items() if key == "best_step"}
         return run | {"point": joint.read(), "memory": memory}
 
     def _stage(self, joint: Joint, run: dict[str, Any], trial: Trial) -> tuple[Outcome, Objective]:
@@ -168,19 +174,18 @@ class GeodesicAnnealing(AnnealingOptimizer):
                 if "scored" not in run and losses.isnan().all():
                     raise ValueError("The closure's loss is NaN at the parameters' values and at every candidate.")
                 stage.incumbent = objective.value = float(losses[0].nan_to_num(math.inf, math.inf, -math.inf))
-            return losses[first:].to(torch.promote_types(trial.dtype, torch.float32))
+            stage.latest = losses[first:].to(torch.promote_types(trial.dtype, torch.float32))
+            return stage.latest
 
         target = Target(manifold, joint.region, function, False, None, Geodesics(manifold), x.new_ones(1, 1, 1))
         objective = Objective(Engine(Randomness(self._seed(), joint.dtype, joint.device), compile=False), target, x)
-        objective.width = walkers = self._population(joint)
-        reach = manifold.longest_step if manifold.longest_step < math.inf else 1.0
+        walkers, clouds = self._population(joint)
+        objective.width = walkers
+        reach = manifold.longest_step / 4 if manifold.longest_step < math.inf else 1.0
         rates = [float(self.param_groups[slot.group]["lr"]) for slot in joint.slots]
         scale = joint.per_coordinate([lr * unit / reach for lr, unit in zip(rates, run["units"], strict=True)])
-        stage = Stage(objective, walkers, scale, reach)
+        stage = Stage(objective, walkers, clouds, scale, reach)
         if self.schedule is not None:
             return stage.temper(run["memory"], self.schedule, run["steps"]), objective
-        return stage.recombine(run["memory"], (run["steps"] + 1) / (self.total_steps or math.inf)), objective
-
-
-def default_walkers(dim: int) -> int:
-    return min(16 + 2 * dim, 96)
+        total = self.total_steps or math.inf
+        return stage.recombine(run["memory"], total - run["steps"] - 1, total), objective

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchgeowalk.manifolds import Euclidean, Product
+from torchgeowalk.manifolds import Euclidean, Manifold, Product
 from torchgeowalk.optim.parameters import Slot, working
+from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions import Region
 
 
@@ -39,9 +40,9 @@ class Joint:
         return all(torch.equal(p, value.to(p)) for p, value in zip(self.parameters, self.values(x), strict=True))
 
     def units(self) -> list[float]:
-        """For each parameter, the deviation of a step that reaches all that is of interest.
+        """For each parameter, the deviation of each coordinate of a first step.
 
-        That is the whole of a compact manifold. A plain tensor is taken to have been initialised at its natural size,
+        A plain tensor is taken to have been initialised at its natural size,
         and one of zeros, such as a bias, borrows the size of the others.
         """
         sizes = {
@@ -51,7 +52,7 @@ class Joint:
         }
         usual = min((size for size in sizes.values() if 0 < size < math.inf), default=1.0)
         return [
-            (sizes[index] or usual) if index in sizes else min(slot.manifold.longest_step, 1.5)
+            _within_region(slot, (sizes[index] or usual) if index in sizes else _unit(slot.manifold))
             for index, slot in enumerate(self.slots)
         ]
 
@@ -59,6 +60,24 @@ class Joint:
         if len(set(factors)) == 1:
             return factors[0]
         return torch.tensor(factors, dtype=self.dtype, device=self.device)[self.owner]
+
+
+def _unit(manifold: Manifold) -> float:
+    """About a radian for each point."""
+    return min(0.6 * manifold.longest_step, 1.2 * math.sqrt(manifold.factors / manifold.dim))
+
+
+def _within_region(slot: Slot, unit: float) -> float:
+    """Shorten the step until it stays inside half as often as any shorter one, which at a wall is not always."""
+    if slot.region is None:
+        return unit
+    x = slot.checked()
+    z = Randomness(0, x.dtype.to_real(), x.device).normal(32, slot.manifold.noise_size)
+    steps = [unit * 0.5**k for k in range(20)]
+    shares = [
+        float(slot.inside(slot.manifold.walk(x.expand(32, *x.shape), step * z)[0]).float().mean()) for step in steps
+    ]
+    return next(step for step, share in zip(steps, shares, strict=True) if share >= max(shares) / 2)
 
 
 class _Regions(Region):

@@ -12,8 +12,8 @@ from torch.optim.optimizer import ParamsT
 from torchgeowalk import checks
 from torchgeowalk.observers.tensorboard import Writer
 from torchgeowalk.optim.base import AnnealingOptimizer, FullPrecision
-from torchgeowalk.optim.steppers import Stepper, stepper_for
 from torchgeowalk.optim.parameters import Slot, working
+from torchgeowalk.optim.steppers import Stepper, stepper_for
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.schedules import Schedule
 

@@ -1,27 +1,35 @@
-"""What one step of ``GeodesicAnnealing`` asks of a search: when to cool, to reheat, and to refine."""
+"""What one step of ``GeodesicAnnealing`` asks of the searches: when to cool, to reheat, and to refine."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchgeowalk.manifolds import Manifold
 from torchgeowalk.schedules import Fixed
 from torchgeowalk.search import Objective, Recombination, Tempering
 from torchgeowalk.search.base import deviation
 
-#: The first steps of successive searches, relative to the usual one.
-REHEATS = (1.0, 1.0, 0.3, 3.0)
-#: The share of ``total_steps`` at the end in which steps must shrink, and no new search starts.
+#: Successive clouds start this far from the best point, and with this step, both as multiples of the usual step.
+#: A better minimum often lies near a good one, where a narrow cloud finds it and a wide one falls back.
+REHEATS = ((0.0, 1.0), (0.0, 4.0), (1.5, 0.3))
+#: On a compact manifold, a cloud at the best point gains less than a fresh start, which is this far away.
+FAR = 8.0
+#: The largest share of ``total_steps`` at the end in which steps must shrink, and nothing is reheated.
 ENDING = 0.3
-#: A search is given up when it trails the best point by this many deviations of its own values.
-HOPE = 30.0
+#: A cloud is given up when it trails the best point by this many deviations of its own values, times sqrt(dim).
+HOPE = 3.0
+#: A narrow cloud has settled when its values differ by no more than this many roundings.
+ROUNDING = 30
+
+#: Plain tensors and numbers, which pass from stage to stage.
+Memory = dict[str, Any]
 
 
 class Outcome(NamedTuple):
-    #: Plain tensors and numbers, for the next stage.
-    memory: dict[str, Any]
+    memory: Memory
     phase: str
     values: Tensor
     temperature: Tensor | float
@@ -29,80 +37,125 @@ class Outcome(NamedTuple):
     acceptance: Tensor
 
 
+def default_population(manifold: Manifold) -> tuple[int, int]:
+    """How many walkers, and in how many clouds. Where clouds can start anywhere, several find more than one large."""
+    dim = manifold.dim
+    clouds = min(1 + dim // 6, 4, 192 // (12 + dim)) if manifold.compact else 1
+    return (1 + clouds * (12 + dim), clouds) if clouds > 1 else (min(16 + 4 * dim, 128), 1)
+
+
 @dataclass
 class Stage:
-    """The search starts from ``objective.home``, the best point so far, and ``objective`` records any better one."""
+    """``objective.home`` is the best point so far, and ``objective`` records any better one."""
 
     objective: Objective
     walkers: int
-    #: Multiplies each coordinate of a step. In these units, a step of ``reach`` goes anywhere.
+    clouds: int
+    #: Multiplies each coordinate of a step. In these units, ``reach`` is the usual step in few dimensions.
     scale: Tensor | float
     reach: float
-    #: The loss of the best point so far, on this stage's data. It is known once anything has been scored.
+    #: The objective's function sets these: the loss of the best point so far on this stage's data, and its last losses.
     incumbent: float = math.nan
+    latest: Tensor = field(init=False)
 
     @property
-    def first_step(self) -> float:
+    def usual_step(self) -> float:
         """A cloud can steer only so many directions. In more, a wide one drifts, and is slow to narrow."""
-        return self.reach * min(1.0, math.sqrt(self.walkers / 2 / self.objective.manifold.dim))
+        return self.reach * min(1.0, math.sqrt(self.walkers / self.clouds / 2 / self.objective.manifold.dim))
 
-    def temper(self, memory: dict[str, Any], schedule: Fixed, stage: int) -> Outcome:
+    def temper(self, memory: Memory, schedule: Fixed, stage: int) -> Outcome:
         """Population annealing at the schedule's temperature. The walkers are scored again before they move."""
         objective, manifold, x = self.objective, self.objective.manifold, self.objective.home
-        memory = dict(memory)
-        if "spread" not in memory:
-            steps = objective.random.normal(self.walkers, manifold.noise_size) * (self.reach * self.scale)
-            values = objective(x.expand(self.walkers, -1), steps).values
-            finite = values[values.isfinite()]
-            memory["spread"] = (float(finite.max() - finite.min()) if len(finite) else 0.0) or 1.0
         if "search" in memory:
-            search = Tempering(manifold, memory["search"])
+            search, spread = Tempering(manifold, memory["search"]), memory["spread"]
         else:
-            search = Tempering.start(manifold, x[None], self.walkers, self.first_step / 2)
-        temperature = schedule.at(stage, manifold.dim, memory["spread"])
+            search, spread = Tempering.start(manifold, x[None], self.walkers, self.usual_step), self._range()
+        temperature = schedule.at(stage, manifold.dim, spread)
         for move in range(schedule.steps or 1):
             values = search.stage(objective, self.scale, temperature=temperature, rescore=move == 0)[1]
-        return Outcome(memory | {"search": search.state}, "cooling", values, temperature, search.step, search.acceptance)
+        accepted = (values == self.latest).to(values.dtype).mean()
+        return Outcome(
+            {"search": search.state, "spread": spread}, "cooling", values, temperature, search.step, accepted
+        )
 
-    def recombine(self, memory: dict[str, Any], progress: float) -> Outcome:
-        """A stage of a cloud that cools by itself. ``progress`` is the share of ``total_steps`` that is done, or 0."""
-        objective, manifold = self.objective, self.objective.manifold
-        memory = {"restarts": 0, "next_step": self.first_step, "best_step": self.first_step} | memory
-        fresh = "search" not in memory
-        if fresh:
-            search = Recombination.start(manifold, objective.home[None], self.walkers - 1, memory["next_step"])
-        else:
-            search = Recombination(manifold, memory["search"])
-        ending, limit = min(max(progress - 1 + ENDING, 0) / ENDING, 1), None
-        if ending:
-            limit = memory.setdefault("ceiling", 3 * float(search.step)) * ((1 - ending) ** 3 + 1e-4)
-        values = search.stage(objective, self.scale, limit)[1]
-        lowest, spread, step, finished = torch.cat(
-            [values.amin(-1), deviation(values), search.step, search.finished()]
-        ).tolist()
-        # Every comparison is between losses of this one stage, so the data may change from stage to stage.
-        trailing = lowest - self.incumbent
-        if trailing < 0:
-            memory["best_step"] = step
-        if lowest < math.inf:
-            memory |= {"search": search.state, "next_step": step}
-        refining = memory.get("refining", False)
-        hopeless = trailing > (HOPE * spread if ending < 0.4 else 3 * spread) and (spread > 0 or ending > 0)
-        if lowest == math.inf:
-            if self.incumbent < math.inf:  # the cloud has left the region, or where the loss is defined
-                memory = _restart(memory, step / 4)
-        elif ending:
-            if not refining and (hopeless or finished):
-                memory = _restart(memory, memory["best_step"]) | {"refining": True, "ceiling": memory["ceiling"]}
-        elif finished and fresh and spread == 0:  # a plateau: look further
-            memory = _restart(memory, min(4 * step, 1e3 * self.reach))
-        elif finished or hopeless:
-            restarts = memory["restarts"] + 1
-            memory = _restart(memory, self.first_step * REHEATS[restarts % len(REHEATS)]) | {"restarts": restarts}
+    def _range(self) -> float:
+        objective = self.objective
+        steps = objective.random.normal(self.walkers, objective.manifold.noise_size) * (self.reach * self.scale)
+        values = objective(objective.home.expand(self.walkers, -1), 2 * steps).values
+        finite = values[values.isfinite()]
+        return (float(finite.max() - finite.min()) if len(finite) else 0.0) or 1.0
+
+    def recombine(self, memory: Memory, left: float, total: float) -> Outcome:
+        """A stage of clouds that cool by themselves, with ``left`` of ``total`` steps to come. Both may be infinite."""
+        manifold = self.objective.manifold
+        memory = {"best_step": self.usual_step} | memory
+        if len(memory.get("clouds", ())) != self.clouds:
+            memory["owner"] = 0
+            memory["clouds"] = [_fresh(index, memory["best_step"], FAR * bool(index)) for index in range(self.clouds)]
+        ending = 1 - min(max(left, 0) / min(ENDING * total, 30 + manifold.dim), 1)
+        clouds, results = [], []
+        for index, cloud in enumerate(memory["clouds"]):
+            search = self._search(cloud)
+            # Too wide a cloud on a compact manifold sees no trend, and so would never narrow by itself.
+            limit = max(cloud["start"], self.usual_step / 2) if manifold.compact else None
+            if ending:
+                cloud = {"ceiling": 3 * float(search.step)} | cloud
+                limit = min(cloud["ceiling"] * ((1 - ending) ** 3 + 1e-4), limit or math.inf)
+            record = self.objective.value
+            values = search.stage(self.objective, self.scale, limit)[1]
+            summary = torch.cat([values.amin(-1), deviation(values), search.step, search.finished()]).tolist()
+            cloud = cloud | {"search": search.state, "age": cloud["age"] + 1}
+            if summary[0] < min(record, self.incumbent):
+                memory |= {"best_step": summary[2], "owner": index}
+            owns, eps = memory["owner"] == index, torch.finfo(values.dtype).eps
+            clouds.append(self._next(cloud, owns, ending, memory["best_step"], eps, *summary))
+            if owns and clouds[-1]["count"] != cloud["count"]:
+                memory["owner"] = None
+            results.append((summary[0], search, values))
+        leader = min(results, key=lambda result: result[0])[1]
+        values = torch.cat([result[2] for result in results])
+        accepted = (values < self.incumbent).to(values.dtype).mean()
         phase = "refining" if ending else "cooling"
-        acceptance = (values < self.incumbent).to(values.dtype).mean()
-        return Outcome(memory, phase, values, search.temperature, search.step, acceptance)
+        return Outcome(memory | {"clouds": clouds}, phase, values, leader.temperature, leader.step, accepted)
+
+    def _search(self, cloud: Memory) -> Recombination:
+        objective, manifold, x = self.objective, self.objective.manifold, self.objective.home[None]
+        if "search" in cloud:
+            return Recombination(manifold, cloud["search"])
+        if cloud["hop"]:  # or the longest of some shorter hops that stays in the region
+            lengths = cloud["hop"] * self.usual_step * 0.5 ** torch.arange(8, dtype=x.dtype, device=x.device)
+            steps = objective.random.normal(8, manifold.noise_size) * lengths.unsqueeze(-1) * self.scale
+            ends = torch.cat([manifold.walk(x.expand(8, -1), steps)[0], x])
+            x = ends[objective.target.inside(ends).int().argmax()][None]
+        return Recombination.start(manifold, x, (self.walkers - 1) // self.clouds, cloud["start"])
+
+    def _next(self, cloud: Memory, owns: bool, ending: float, best_step: float, eps: float, *summary: float) -> Memory:
+        """Go on, or start again. The cloud that ``owns`` the best point, by having found it, must refine it first.
+
+        Only this stage's losses are compared, so the data may change between stages.
+        """
+        lowest, spread, step, finished = summary
+        manifold, count = self.objective.manifold, cloud["count"]
+        if lowest == math.inf:  # the cloud has left the region, or where the loss is defined
+            return _fresh(count, step / 4) if self.incumbent < math.inf else cloud
+        narrow, trailing = step < self.usual_step / 30, lowest - self.incumbent
+        # A cloud that has chosen its basin will fall by some deviations more: sqrt(dim / 2) in a quadratic well.
+        hopeless = step < cloud["start"] / 2 and trailing > HOPE * math.sqrt(manifold.dim) * spread > 0
+        settled = finished or (narrow and spread < ROUNDING * eps * abs(lowest))
+        behind = hopeless or (ending > 0 and settled) or (ending > 0.3 and trailing > spread)
+        if behind and (owns or ending) and not cloud.get("refines"):
+            return _fresh(count, best_step) | {"refines": True}
+        if ending:
+            return cloud
+        if finished and spread == 0 and cloud["age"] == 1 and not manifold.compact:  # a plateau: look further
+            return _fresh(count, min(4 * step, 1e3 * self.reach))
+        if settled or (not owns and (hopeless or narrow)):
+            hop, width = REHEATS[(count + 1) % len(REHEATS)]
+            if manifold.compact and not hop:
+                hop, width = FAR, 1.0
+            return _fresh(count + 1, self.usual_step * width, hop)
+        return cloud
 
 
-def _restart(memory: dict[str, Any], step: float) -> dict[str, Any]:
-    return {key: value for key, value in memory.items() if key != "search"} | {"next_step": step}
+def _fresh(count: int, step: float, hop: float = 0.0) -> Memory:
+    return {"count": count, "start": step, "hop": hop, "age": 0}

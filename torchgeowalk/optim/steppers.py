@@ -150,6 +150,10 @@ def stepper_for(manifold: Manifold, region: Region | None, exact: bool) -> Stepp
         return Rows(manifold)
     if isinstance(manifold, Stiefel | Grassmann | SpecialOrthogonal):
         return Frames(manifold)
-    if isinstance(manifold, Isometric) and isinstance(manifold.coordinates, Stereographic) and manifold.coordinates.sign < 0:
+    if (
+        isinstance(manifold, Isometric)
+        and isinstance(manifold.coordinates, Stereographic)
+        and manifold.coordinates.sign < 0
+    ):
         return Poincare(manifold, manifold.coordinates.unit)
     return Stepper(manifold)

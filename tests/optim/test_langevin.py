@@ -1,0 +1,244 @@
+"""``AnnealedLangevin``: its law, its minima, and the loops that it must fit."""
+
+import math
+
+import pytest
+import torch
+from networks import Network, batch, equal, train
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torchgeowalk as gw
+from torchgeowalk._geoopt import geoopt
+from torchgeowalk.optim.steppers import Stepper, stepper_for
+
+Langevin = gw.optim.AnnealedLangevin
+COPIES = 2000
+
+
+def descend(optimizer, loss, steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+
+def radius(x):
+    return 2 * x.norm(dim=-1).atanh()
+
+
+def height(x):
+    return x[:, 2]
+
+
+def trace(x):
+    return x.diagonal(0, 1, 2).sum(-1)
+
+
+POLE = torch.tensor([0, 0, 1.0])
+#: The manifold, a start, a region, the energy, a statistic, and its exact mean.
+LAWS = {
+    "line": (geoopt.Euclidean(), torch.zeros(()), None, lambda x: 2 * x**2, torch.square, 0.25),
+    "sphere": (geoopt.Sphere(), -POLE, None, lambda x: -5 * height(x), height, 1 / math.tanh(5) - 0.2),
+    "cap": (geoopt.Sphere(), POLE, gw.Ball(gw.Sphere(3), POLE, 1.0), lambda x: 0 * x, height, (1 + math.cos(1)) / 2),
+    "rotations": (gw.SpecialOrthogonal(3), torch.eye(3), None, lambda x: -10 * trace(x), trace, 2.84797),
+    "disc": (
+        geoopt.PoincareBall(),
+        POLE[1:] / 9,
+        None,
+        lambda x: radius(x) ** 2 / 2,
+        lambda x: radius(x) ** 2,
+        2.70887,
+    ),
+}
+
+
+def error_of_the_law(name, temperature, **options):
+    """In standard errors, over independent copies of the system, whose loss is 3 times the energy."""
+    manifold, start, region, energy, statistic, truth = LAWS[name]
+    x = geoopt.ManifoldParameter(start.expand(COPIES, *start.shape).clone(), manifold=manifold)
+    schedule = gw.schedules.Geometric(temperature, 1.0)
+    optimizer = Langevin([{"params": [x], "region": region}], lr=0.03, schedule=schedule, seed=0, **options)
+    descend(optimizer, lambda: 3 * energy(x).sum(), 500)
+    values = statistic(x.detach())
+    return abs(values.mean() - truth) / values.std() * math.sqrt(COPIES)
+
+
+@pytest.mark.parametrize("name", LAWS)
+def test_a_fixed_temperature_gives_the_gibbs_law(name):
+    assert error_of_the_law(name, 3.0) < 4
+
+
+def test_the_law_holds_with_other_momentum():
+    assert error_of_the_law("line", 3.0, momentum=0.7) < 4
+
+
+def test_a_wrong_temperature_would_be_noticed():
+    assert error_of_the_law("sphere", 3.0 * 1.25) > 4
+
+
+GEOMETRIES = {
+    "sphere": (geoopt.Sphere(), (4, 3)),
+    "frames": (geoopt.Stiefel(), (2, 5, 3)),
+    "orthogonal": (geoopt.EuclideanStiefel(), (4, 4)),
+    "rotations": (gw.SpecialOrthogonal(4), (4, 4)),
+    "subspaces": (gw.Grassmann(5, 2), (5, 2)),
+    "ball": (geoopt.PoincareBall(2.0), (4, 3)),
+    "hyperboloid": (geoopt.Lorentz(), (2, 3)),
+    "positive": (geoopt.SymmetricPositiveDefinite(), (3, 3)),
+    "unitary": (gw.Unitary(3), (3, 3)),
+    "product": (geoopt.ProductManifold((geoopt.Sphere(), 3), (geoopt.Euclidean(), 2)), (5,)),
+}
+
+
+def nearby_points(name):
+    own, shape = GEOMETRIES[name]
+    manifold = gw.from_geoopt(own, shape)
+    x = manifold.cast(manifold.base_point(torch.float64, torch.device("cpu")), torch.float64, "cpu")
+    z = torch.randn(2, manifold.noise_size, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    return manifold, manifold.walk(x, 0.3 * z[0])[0].contiguous(), manifold.walk(x, 0.3 * z[1])[0]
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_it_minimises_on_each_manifold(name):
+    manifold, start, goal = nearby_points(name)
+    x = geoopt.ManifoldParameter(start.clone(), manifold=GEOMETRIES[name][0])
+
+    def loss():
+        return (x @ x.mT - goal @ goal.mT).square().sum() if manifold.quotient else (x - goal).abs().square().sum()
+
+    descend(Langevin([x], lr=0.05, total_steps=250, seed=0), loss, 250)
+    assert loss() < 1e-6
+    torch.testing.assert_close(manifold.projx(x.data), x.data, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("name", list(GEOMETRIES)[:6])
+def test_fast_steps_are_geodesics_to_second_order(name):
+    manifold, start, goal = nearby_points(name)
+    fast, exact = stepper_for(manifold, None, exact=False), stepper_for(manifold, None, exact=True)
+    assert type(fast) is not Stepper
+    direction = exact.gradient(start, goal)[0]
+    torch.testing.assert_close(fast.gradient(start, goal)[0], direction)
+    z = torch.linspace(-1, 1, manifold.noise_size, dtype=torch.float64)
+    torch.testing.assert_close(*[exact.length(start, stepper.gaussian(start, z)) for stepper in (fast, exact)])
+
+    def error(time):
+        ends = start.clone(), start.clone()
+        for stepper, x in zip((fast, exact), ends, strict=True):
+            stepper.advance(x, time * direction, 0.25)
+        return (ends[0] - ends[1]).norm()
+
+    assert error(0.02) / error(0.01) == pytest.approx(8, rel=0.1)
+
+
+def test_it_slides_along_the_boundary_of_a_region():
+    x = torch.nn.Parameter(torch.tensor([0.0, -0.9]))
+    optimizer = Langevin(
+        [{"params": [x], "region": gw.Ball(gw.Euclidean(2), [0, 0], 1.0)}], 0.02, total_steps=400, seed=0
+    )
+    for _ in range(400):
+        descend(optimizer, lambda: -3 * x[0] - 4 * x[1], 1)
+        assert x.norm() <= 1
+    torch.testing.assert_close(x.data, torch.tensor([0.6, 0.8]), atol=0.01, rtol=0)
+
+
+def test_noise_leaves_a_stationary_point():
+    x = geoopt.ManifoldParameter(POLE.clone(), manifold=geoopt.Sphere())
+    descend(Langevin([x], lr=0.05, seed=0), lambda: x[2], 300)
+    assert x[2] < -0.999
+
+
+def test_the_default_temperature_falls_and_follows_the_scale_of_the_loss():
+    def run(factor):
+        model, temperatures = Network().double(), []
+        optimizer = Langevin(model.parameters(), lr=0.01, total_steps=40, seed=0)
+        for step in range(40):
+            descend(optimizer, lambda: factor * model.loss(batch(step)), 1)  # noqa: B023
+            temperatures.append(optimizer.temperature / factor)
+        return model.state_dict(), temperatures
+
+    weights, temperatures = run(1)
+    assert temperatures == sorted(temperatures, reverse=True) and 0 < temperatures[-1] < 1e-6 * temperatures[0]
+    torch.testing.assert_close(run(1e6), (weights, temperatures))
+
+
+def test_grad_scaler_and_accumulation_change_nothing():
+    plain, scaled = Network().double(), Network().double()
+    train(plain, Langevin(plain.parameters(), lr=0.05, seed=0), range(5))
+    optimizer, scaler = Langevin(scaled.parameters(), lr=0.05, seed=0), torch.amp.GradScaler("cpu")
+    for step, overflow in [(0, 1), (1, 1), (2, math.inf), (2, 1), (3, 1), (4, 1)]:
+        optimizer.zero_grad()
+        for half in zip(*[part.chunk(2) for part in batch(step)], strict=True):
+            loss = scaled.loss(half) / 2 * overflow
+            scaler.scale(loss).backward()
+        scaler.step(optimizer, loss=loss)
+        scaler.update()
+    torch.testing.assert_close(plain.state_dict(), scaled.state_dict())
+
+
+def test_one_cycle_sparse_gradients_and_weight_decay():
+    table = torch.nn.Embedding.from_pretrained(torch.ones(4, 2), freeze=False, sparse=True)
+    optimizer = Langevin(table.parameters(), weight_decay=1.0, total_steps=200, seed=0)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=200)
+    for _ in range(200):
+        descend(optimizer, lambda: 2 * table(torch.tensor([0])).sum(), 1)
+        scheduler.step()
+    torch.testing.assert_close(table.weight.data[:, 0], torch.tensor([-2.0, 0, 0, 0]), atol=0.02, rtol=0)
+
+
+def test_half_precision_resumes_bit_for_bit():
+    whole, resumed = Network().bfloat16(), Network().bfloat16()
+    optimizer, other = Langevin(whole.parameters(), 0.05), Langevin(resumed.parameters(), 0.05)
+    train(whole, optimizer, range(5))
+    resumed.load_state_dict(whole.state_dict())
+    other.load_state_dict(optimizer.state_dict())
+    train(whole, optimizer, range(5))
+    train(resumed, other, range(5))
+    assert equal(whole, resumed)
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_step_takes_fewer_operations_and_no_more_memory_than_adam():
+    counts = []
+    for kind in (geoopt.optim.RiemannianAdam, Langevin):
+        model = Network()
+        optimizer = kind(model.parameters(), lr=0.01)
+        train(model, optimizer, [0])
+        with Operations() as operations:
+            for _ in range(16):
+                optimizer.step()
+        counts.append(operations.count)
+    assert counts[1] <= counts[0]
+    for parameter, state in optimizer.state.items():
+        assert sum(value.numel() for value in state.values() if torch.is_tensor(value)) <= 2 * parameter.numel()
+
+
+def test_state_follows_the_model_to_a_device_that_cannot_be_read():
+    model = Network()
+    optimizer = Langevin(model.parameters())
+    train(model, optimizer, range(3))
+    for parameter in model.parameters():  # as Module.to does between real devices
+        parameter.grad = None
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(parameter.data.to("meta")))
+        parameter.grad = torch.zeros_like(parameter)
+    for _ in range(20):
+        optimizer.step()
+    assert all(state["velocity"].is_meta and state["step"] == 23 for state in optimizer.state.values())
+
+
+def test_misuse_is_explained():
+    model = Network()
+    with pytest.raises(ValueError, match="GeodesicAnnealing"):
+        Langevin(model.parameters()).step(lambda: model.loss(batch(0)))
+    with pytest.raises(TypeError, match="loss=loss"):
+        Langevin(model.parameters()).step(model.loss(batch(0)))
+    with pytest.raises(ValueError, match="momentum"):
+        Langevin(model.parameters(), momentum=1)
+    with pytest.raises(ValueError, match="a start"):
+        Langevin(model.parameters(), schedule=gw.schedules.GoyalShetty(0.1, 0.1))
