@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import cma
 import numpy
@@ -112,7 +113,7 @@ def dual_annealing(judge: Judge, random: Generator) -> None:
         scipy.optimize.dual_annealing(judge.value, bounds, minimizer_kwargs=local, rng=random)
 
 
-def _local(judge: Judge, method: str) -> tuple[Callable[..., object], dict[str, object]]:
+def _local(judge: Judge, method: str) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function and settings of a local search, with differences where there is no gradient."""
     options = {"ftol": 1e-11, "gtol": 1e-8} if method == "L-BFGS-B" else {"gtol": 1e-8}
     settings = {"method": method, "jac": judge.problem.gradient or None, "options": options}

@@ -140,7 +140,7 @@ def spin_glass() -> Problem:
 
 
 def clique() -> Problem:
-    """By Motzkin and Straus, with Bomze's shift, the least value on the simplex is 1/(2k) - 1 for a largest clique k."""
+    """Bomze's form of Motzkin and Straus: the least value on the simplex is 1/(2k) - 1, for a largest clique k."""
     n, k = 40, 10
     edges = (_normal(9, n, n) > 0).triu(1).double()
     edges = edges + edges.mT

@@ -132,8 +132,7 @@ def _conclude(run: Run, reason: str) -> Minimum:
     if objective.value == -math.inf or run.manifold.flatten(objective.point).abs().max() > 1e18:
         reason = "stop_below" if reason == "stop_below" else "unbounded"
     agreeing = tally.at(tally.best if run.stderr else objective.value)
-    quorum = min(portfolio.QUORUM, tally.islands) if reason == "schedule" else portfolio.QUORUM
-    converged = reason == "stop_below" or (agreeing >= quorum and reason not in ("unbounded", "interrupted"))
+    converged = reason == "stop_below" or (agreeing >= run.quorum and reason not in ("unbounded", "interrupted"))
     if converged and reason == "stalled":
         reason = "agreement"
     if not converged:

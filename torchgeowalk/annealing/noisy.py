@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchgeowalk.annealing.portfolio import PATIENCE, QUORUM
+from torchgeowalk.annealing.portfolio import PATIENCE
 from torchgeowalk.annealing.run import Run
 from torchgeowalk.annealing.strategies import cloud_size
 from torchgeowalk.search import Finished, Objective, Recombination
@@ -62,7 +62,7 @@ def search(run: Run, limited: bool) -> str:
             if record.stop_below is not None and record.value + 2 * run.stderr <= record.stop_below:
                 reason = "stop_below"
                 break
-            if record.stop_below is None and tally.at(record.value) >= QUORUM:
+            if record.stop_below is None and tally.at(record.value) >= run.quorum:
                 break
             if not limited and engine.evaluations > PATIENCE:
                 reason = "stalled"

@@ -8,8 +8,6 @@ from torchgeowalk.annealing.run import Run
 
 #: With no limit from the user, a run gives up after so much effort without progress, and after so much in all.
 PATIENCE, LIMIT = 300_000, 3_000_000
-#: How many islands must find a value before it is trusted.
-QUORUM = 3
 
 
 @dataclass
@@ -25,10 +23,8 @@ class _Member:
 
 def _members(run: Run) -> list[_Member]:
     """The first is the favourite. The others start late, by what a first stage costs them."""
-    region = run.objective.region
     if run.gradient:
-        # A descent cannot follow a wall that it cannot see.
-        clouds = 0.06 if region is None or (run.barrier and not region.has_oracle) else 0.6
+        clouds = 0.06 if run.descends else 0.6
         shares = {strategies.hopping: 0.5, strategies.wide_clouds: clouds, strategies.tempering: 0.02}
     else:
         narrow = min(1.0, 0.05 + 4 / run.manifold.dim**2)
@@ -48,6 +44,7 @@ def search(run: Run, limited: bool) -> str:
         pass
     record, found, calibrated, reason = objective.value, objective.effort, objective.value, "agreement"
     run.calibrate()
+    most = min(0.25, 6 / run.manifold.dim) if run.gradient else 0.25  # values say little in many dimensions
     errands = _Member(_errands(run), 1.0, leads=False)
     while objective.value > -math.inf:
         member = min(members, key=lambda member: member.clock)
@@ -57,7 +54,7 @@ def search(run: Run, limited: bool) -> str:
         finished = next(member.strategy)
         errands.clock = errands.clock if run.errands else member.clock
         # The longer the holder goes without a record, the more the others are worth a try.
-        doubt = min(0.25, member.share * (objective.effort / (2 * found + 30_000)) ** 2)
+        doubt = min(most, member.share * (objective.effort / (2 * found + 30_000)) ** 2)
         member.clock += max(objective.effort - effort, 100) / max(member.share, doubt, member is holder)
         if objective.value < lowest - tally.tolerance and member.leads:
             holder = member
@@ -94,4 +91,4 @@ def _settled(run: Run) -> bool:
     """Whether the best value has a quorum, after enough islands that a better basin would probably have shown."""
     agreeing, islands = run.tally.at(run.objective.value), run.tally.islands
     enough = 64 if run.gradient else max(5, min(48, 120 // run.manifold.dim))
-    return agreeing >= QUORUM and islands >= (enough // 4 if agreeing == islands else enough)
+    return agreeing >= run.quorum and islands >= (enough // 4 if agreeing == islands else enough)

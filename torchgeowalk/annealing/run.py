@@ -30,6 +30,8 @@ class Run:
         self.walkers, self.random = call.walkers, call.engine.random
         self.eps = torch.finfo(call.target.beta.dtype).eps
         self.tally = Tally()
+        #: How many islands must find a value before it is trusted.
+        self.quorum = 3
         #: Searches that are finishing a minimum, while the strategies that began them have moved on.
         self.errands: list[Iterator[bool]] = []
         self._stages: list[tuple[float, float, int]] = []
@@ -67,7 +69,7 @@ class Run:
     @property
     def _choice(self) -> int:
         """Draws for each start. They find narrow basins in few dimensions, and little in many."""
-        return int(max(1, min(48, 400 / self.manifold.dim**2 + 64 / self.manifold.dim, self.objective.budget / 40)))
+        return int(max(1, min(24, 400 / self.manifold.dim**2 + 64 / self.manifold.dim, self.objective.budget / 40)))
 
     @functools.cached_property
     def step(self) -> float:
@@ -124,6 +126,12 @@ class Run:
         """Whether descents can slide along the region's walls."""
         return has_normals(self.call.target, self._sample[None, None])
 
+    @property
+    def descends(self) -> bool:
+        """Whether a descent can reach every minimum. It cannot follow a wall that it cannot see."""
+        region = self.objective.region
+        return self.gradient and (region is None or (self.barrier and not region.has_oracle))
+
     def _check_repeats(self, first: float, second: float) -> None:
         # Rounding may differ with the size of the batch, and the objective may work in single precision inside.
         if abs(first - second) > 64 * self.eps * abs(first) + 1e-5 * self.spread:
@@ -142,7 +150,7 @@ class Run:
         if rises[0] > 0.1 * local:
             self._check_repeats(value, float(objective(x[None]).values))
         eps = torch.finfo(rises.dtype).eps
-        self.tally.tolerance = local + 8 * eps * abs(value) + 8 * self.eps * min(abs(value), self.spread)
+        self.tally.tolerance = local + 8 * eps * abs(value) + max(8 * self.eps, 1e-8) * min(abs(value), self.spread)
 
     def report(self, phase: str, temperature: float, values: Tensor, **fields: Tensor | None) -> None:
         best = self.objective.value

@@ -62,7 +62,7 @@ def converge(run: Run, search: Recombination, islands: list[int], coarse: float 
 def quench(
     run: Run, x: Tensor, bar: Tensor | float, temperature: float, length: float
 ) -> Generator[bool, None, Descent]:
-    """Descend from each of ``x``, giving up on walkers that will not get below ``bar``. With ``inf``, below the best."""
+    """Descend from each of ``x``, dropping walkers that will not get below ``bar``. With ``inf``, below the best."""
     descent, tally = Descent(run.objective, x, length, run.barrier), run.tally
     while not descent.finished and descent.stages < 60 + 6 * run.manifold.dim:
         descent.stage(run.objective.value if bar is math.inf else bar, tally.best, tally.tolerance)
@@ -73,7 +73,7 @@ def quench(
 
 def polish(run: Run, x: Tensor, islands: list[int], step: float | Tensor, temperature: float) -> Strategy:
     """Take each island from its point to the minimum below it."""
-    if run.gradient:
+    if run.descends:
         descent = yield from quench(run, x, math.inf, temperature, 0.1 * run.step)
         run.tally.add(islands, descent.points, descent.values, descent.slack)
     else:
@@ -180,7 +180,7 @@ def hopping(run: Run) -> Strategy:
 
 
 def _hop(run: Run, x: Tensor, reach: float) -> Tensor:
-    """Shake every coordinate, or throw one factor or coordinate anywhere. A hop that would leave the region is shortened."""
+    """Shake every coordinate, or throw one factor anywhere. A hop that would leave the region is shortened."""
     manifold, random = run.manifold, run.random
     if not len(x):
         return x

@@ -59,7 +59,7 @@ class Tally:
         """The minima that are surely above ``best`` and apart from each other, each with its count of islands."""
         found: list[tuple[End, int]] = []
         for _, end in self.losers():
-            floor = end.value - end.slack - self.tolerance
+            floor = end.value - end.slack - 4 * self.tolerance
             if floor > (found[-1][0].value if found else best):
                 found.append((end, 1))
             elif found and end.slack < (found[-1][0].value - best) / 10:

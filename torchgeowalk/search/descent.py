@@ -67,7 +67,7 @@ class Descent:
         return at["f"] + weight * at["wall"], torch.addcmul(at["g"], weight, at["push"])
 
     def _trial(self, watch: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Returns the step's length, the fall that its slope promised, and if asked to ``watch``, whether it met a kink."""
+        """Returns the step's length, the fall that its slope promised, and with ``watch``, whether it met a kink."""
         now, manifold = self.now, self.objective.manifold
         f, g = self._merit(now)
         p = self.inverse.apply(g).nan_to_num_(0, 0, 0)

@@ -11,7 +11,6 @@ from torchgeowalk.engine import Engine
 from torchgeowalk.search.footprint import Footprint
 from torchgeowalk.target import Geodesics, Target
 
-
 #: Points in the call that measures the objective's footprint.
 PROBE = 7
 

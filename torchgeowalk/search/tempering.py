@@ -79,10 +79,7 @@ class Tempering(Search):
 
     def _cool(self, x: Tensor, values: Tensor, fixed: float | None, uniform: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         old = self.state["temperature"]
-        if fixed is None:
-            new = cooled(old, values, self.manifold.dim)
-        else:
-            new = torch.full_like(old, max(fixed, 1e-30))
+        new = cooled(old, values, self.manifold.dim) if fixed is None else torch.full_like(old, max(fixed, 1e-30))
         excess = values - values.amin(-1, keepdim=True)
         log_weights = torch.where(values < math.inf, (1 / old - 1 / new).clamp_max(0) * excess, -math.inf)
         kept = resample(State(x[None], values[None]), log_weights[None], uniform)

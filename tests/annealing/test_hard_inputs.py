@@ -1,0 +1,228 @@
+"""Objectives and budgets that break other minimisers."""
+
+import math
+
+import numpy
+import pytest
+import torch
+
+import torchgeowalk as gw
+from torchgeowalk.kernels import GeodesicWalk, Hamiltonian, Slice
+from torchgeowalk.schedules import Geometric, GoyalShetty
+
+SPHERE = gw.Sphere(5)
+POLE = torch.eye(5, dtype=torch.float64)[0]
+#: Every way of running.
+MODES = {
+    "default": {},
+    "values": {"gradient": False},
+    "walk": {"kernel": GeodesicWalk()},
+    "paper": {"schedule": GoyalShetty(1e-3, 0.1)},
+}
+modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+
+
+def height(x):
+    return -x[:, 0]
+
+
+def bumpy(x):
+    """Least, -1.3, at the pole."""
+    return -x[:, 0] - 0.3 * (9 * x[:, 1:]).cos().mean(-1)
+
+
+class Watched:
+    def __init__(self, function, fail_after=math.inf, error=None):
+        self.function, self.fail_after, self.error = function, fail_after, error
+        self.count, self.lowest, self.sizes = 0, math.inf, []
+
+    def __call__(self, x):
+        if self.count >= self.fail_after:
+            raise self.error
+        values = self.function(x)
+        self.count += len(x)
+        self.sizes.append(len(x))
+        self.lowest = min(self.lowest, float(values.detach().min()))
+        return values
+
+
+@pytest.mark.parametrize("gradient", ["auto", False])
+def test_scale_and_offset_change_neither_the_minimiser_nor_the_cost(gradient):
+    costs = []
+    for scale, offset in [(1, 0), (1e6, 0), (1e-6, 0), (1, 1e6)]:
+        function = lambda x, scale=scale, offset=offset: scale * bumpy(x) + offset  # noqa: E731
+        best = gw.anneal(SPHERE, function, gradient=gradient, dtype=torch.float64, seed=0)
+        assert (best.point - POLE).norm() < (1e-4 if offset else 1e-6)  # an offset leaves ten digits, and so five
+        costs.append(best.evaluations)
+    assert max(costs) < 3 * min(costs)
+
+
+@modes
+def test_nan_is_never_the_best(mode):
+    best = gw.anneal(SPHERE, lambda x: torch.where(x[:, 1] > 0.1, math.nan, -x[:, 0]), seed=0, **mode)
+    assert best.value < -0.999
+
+
+@modes
+def test_nothing_but_nan_is_an_error(mode):
+    with pytest.raises(ValueError, match="NaN or \\+inf at all"):
+        gw.anneal(SPHERE, lambda x: x[:, 0] * math.nan, seed=0, **mode)
+
+
+def test_a_small_patch_with_values_is_found():
+    best = gw.anneal(SPHERE, lambda x: torch.where(x[:, 0] > 0.98, x[:, 1:].square().sum(-1), math.nan), seed=0)
+    assert best.value < 1e-10
+
+
+@modes
+@pytest.mark.parametrize("kind", ["ball", "oracle"])
+def test_a_minimum_beyond_the_wall_is_met_from_inside(mode, kind):
+    region = gw.Ball(SPHERE, POLE, 0.9) if kind == "ball" else gw.Region(SPHERE, lambda x: x[:, 0] >= math.cos(0.9))
+
+    def guarded(x):
+        assert region.contains(x.detach()).all()
+        return -x[:, 1]
+
+    best = gw.anneal(region, guarded, dtype=torch.float64, seed=0, **mode)
+    assert region.contains(best.point[None])
+    assert best.value + math.sin(0.9) < (1e-3 if "schedule" in mode else 1e-9)
+
+
+@modes
+def test_a_constant_ends_and_says_so(mode):
+    with pytest.warns(gw.ConvergenceWarning, match="same at every point"):
+        best = gw.anneal(SPHERE, lambda x: x[:, 0] * 0 + 3, seed=0, **mode)
+    assert (best.value, best.reason, best.converged) == (3, "flat", False)
+
+
+@pytest.mark.parametrize(
+    ("function", "least"),
+    [
+        (lambda x: (-20 * x[:, 0]).floor(), -20),
+        (lambda x: (x[:, 0] < 0.99).float(), 0),
+        (lambda x: x[:, 0] < 0.5, 0),
+        (lambda x: -x[:, 0].detach() + 0 * x[:, 1], -1),
+        (lambda x: -x[:, 0] + (0 * x[:, 1]).sqrt(), -1),
+        (lambda x: -x[:, 0].detach() + (x[:, 0] - x[:, 0].detach()), -1),
+    ],
+    ids=["steps", "needle", "bool", "zero gradient", "nan gradient", "wrong gradient"],
+)
+def test_objectives_with_no_useful_gradient(function, least):
+    assert gw.anneal(SPHERE, function, seed=0).value == pytest.approx(least, abs=1e-6)
+
+
+@modes
+@pytest.mark.parametrize("space", [gw.Sphere(2), gw.SpecialOrthogonal(2)], ids=repr)
+def test_dimension_one(mode, space):
+    assert gw.anneal(space, lambda x: x.flatten(1)[:, 0], seed=0, **mode).value < -0.999
+
+
+@pytest.mark.filterwarnings("ignore::torchgeowalk.ConvergenceWarning")
+@pytest.mark.parametrize(
+    "mode", [*MODES.values(), {"kernel": Hamiltonian()}, {"kernel": Slice()}], ids=[*MODES, "hamiltonian", "slice"]
+)
+@pytest.mark.parametrize("budget", [1, 7, 30, 101, 350, 1000])
+def test_a_budget_is_never_exceeded(mode, budget):
+    watched = Watched(bumpy)
+    best = gw.anneal(SPHERE, watched, max_evaluations=budget, seed=0, **mode)
+    assert watched.count <= best.evaluations <= budget
+    assert best.value == pytest.approx(float(bumpy(best.point[None])), abs=1e-6)
+    if "kernel" not in mode:
+        assert (best.evaluations, best.value) == (watched.count, watched.lowest)
+
+
+def test_a_small_budget_is_spent_frugally():
+    with pytest.warns(gw.ConvergenceWarning, match="max_evaluations"):
+        best = gw.anneal(SPHERE, height, gradient=False, max_evaluations=300, seed=0)
+    assert best.value < -0.9999  # 300 blind draws reach about -0.95
+
+
+@modes
+def test_ctrl_c_returns_the_best_so_far(mode):
+    watched = Watched(bumpy, 500, KeyboardInterrupt)
+    with pytest.warns(gw.ConvergenceWarning, match="interrupted"):
+        best = gw.anneal(SPHERE, watched, seed=0, **mode)
+    assert (best.value, best.reason, best.converged) == (watched.lowest, "interrupted", False)
+
+
+@modes
+def test_an_exception_carries_the_best_so_far(mode):
+    watched = Watched(bumpy, 500, ZeroDivisionError("the simulator failed"))
+    with pytest.raises(ZeroDivisionError) as caught:
+        gw.anneal(SPHERE, watched, seed=0, **mode)
+    assert caught.value.best.value == watched.lowest
+    assert ".best" in caught.value.__notes__[0]
+
+
+@modes
+def test_stop_below_ends_at_once(mode):
+    calls_after = []
+
+    def function(x):
+        calls_after.append(watched.lowest <= -0.999)
+        return height(x)
+
+    watched = Watched(function)
+    best = gw.anneal(SPHERE, watched, stop_below=-0.999, seed=0, **mode)
+    assert best.value <= -0.999 and best.converged and best.reason == "stop_below"
+    assert not any(calls_after)
+
+
+def test_max_seconds():
+    with pytest.warns(gw.ConvergenceWarning, match="max_seconds"):
+        assert gw.anneal(SPHERE, bumpy, max_seconds=1e-9, seed=0).evaluations < 10
+
+
+@pytest.mark.parametrize("gradient", ["auto", False])
+def test_no_lower_bound_is_not_called_converged(gradient):
+    with pytest.warns(gw.ConvergenceWarning, match="no lower bound"):
+        assert not gw.anneal(gw.Euclidean(3), height, gradient=gradient, seed=0).converged
+
+
+def test_numpy_and_edits_in_place():
+    def simulator(x):
+        value = -numpy.asarray(x)[0]
+        x[:] = 0
+        return value
+
+    best = gw.anneal(gw.Sphere(3), gw.pointwise(simulator), stop_below=-0.9999, seed=0)
+    assert best.point[0] >= 0.9999
+
+
+@pytest.mark.parametrize("budget", [None, 4000])
+def test_noise_is_averaged_away(budget):
+    generator = torch.Generator().manual_seed(0)
+    watched = Watched(lambda x: height(x) + 0.1 * torch.randn(len(x), generator=generator))
+    with pytest.warns(gw.ConvergenceWarning) if budget else torch.no_grad():
+        best = gw.anneal(SPHERE, watched, max_evaluations=budget, seed=0)
+    truth = float(height(best.point[None]))
+    assert truth < -0.95 and watched.count == best.evaluations <= (budget or math.inf)
+    assert abs(best.value - truth) < 4 * best.stderr < 0.05
+    assert watched.lowest < truth - 0.2  # what the lucky draw would have claimed
+
+
+def test_a_large_objective_is_called_in_small_batches():
+    weights = torch.full((2**17,), 2.0**-17)
+    watched = Watched(lambda x: (x[:, :1] * weights).sum(-1))
+    gw.anneal(gw.Sphere(3), watched, walkers=200, gradient=False, stop_below=-0.9999, seed=0)
+    assert max(watched.sizes) < 10
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"max_evaluations": 0}, ValueError, "max_evaluations must be at least 1"),
+        ({"stop_below": math.nan}, ValueError, "stop_below"),
+        ({"gradient": "yes"}, ValueError, "gradient must be"),
+        ({"gradient": False, "kernel": Hamiltonian()}, ValueError, "needs gradients"),
+        ({"schedule": Geometric}, TypeError, "schedule must be an instance"),
+        ({"walkers": 10**12}, ValueError, "GiB"),
+        ({"gradient": True, "objective": lambda x: x[:, 0].detach()}, ValueError, "no gradient"),
+        ({"objective": lambda x: x.sum()}, ValueError, "gw.pointwise"),
+        ({"objective": lambda x: torch.rand(len(x)), "kernel": GeodesicWalk()}, ValueError, "two values"),
+        ({"space": gw.Grassmann(4, 2), "objective": lambda x: x[:, 0, 0]}, ValueError, "basis or phase"),
+    ],
+)
+def test_bad_input(options, error, message):
+    with pytest.raises(error, match=message):
+        gw.anneal(**{"space": SPHERE, "objective": height, **options})
