@@ -1,6 +1,7 @@
 """The optimizers against geoopt's RiemannianAdam, and what their loop and their logging cost."""
 
 import functools
+import itertools
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -84,20 +85,28 @@ def multimodal(options: Options) -> Iterator[Row]:
 
 
 def vectorized(options: Options) -> Iterator[Row]:
-    walkers, steps = (16, 1) if options.quick else (256, 20)
+    steps = 1 if options.quick else 10
     torch.manual_seed(0)
-    x, labels = torch.randn(32, 8), torch.randint(3, (32,))
+    x, y = torch.randn(32, 8), torch.randn(32, 3)
 
-    def rate(vectorize: bool) -> tuple[float, Any]:
+    def rate(walkers: int, backward: bool, vectorize: bool) -> tuple[float, Any]:
         model = network(0, 8, 8, 16, 3)
         optimizer = Annealing(model.parameters(), walkers=walkers, vectorize=vectorize, seed=0)
-        step = functools.partial(optimizer.step, lambda: nn.functional.cross_entropy(model(x), labels))
-        first = step()
-        return walkers * steps / fastest(repeat(step, steps)), first
 
-    (ours, loss), (loop, expected) = rate(True), rate(False)
-    name = f"vectorize, {walkers} walkers on an 8-8-16-3 network"
-    yield Row(name, "candidates/s", ours, {"our loop": loop}, target=10, correct=torch.allclose(loss, expected))
+        def closure() -> Tensor:
+            loss = nn.functional.mse_loss(model(x), y)
+            if backward:
+                optimizer.zero_grad()
+                loss.backward()
+            return loss
+
+        first = optimizer.step(closure)
+        return walkers * steps / fastest(repeat(lambda: optimizer.step(closure), steps)), first
+
+    for walkers, backward in itertools.product([16] if options.quick else [128, 1024], [True, False]):
+        (ours, loss), (loop, expected) = rate(walkers, backward, True), rate(walkers, backward, False)
+        name = f"vectorize, 8-8-16-3 network, {walkers} walkers, closure {'with' if backward else 'without'} backward"
+        yield Row(name, "candidates/s", ours, {"our loop": loop}, target=10, correct=torch.allclose(loss, expected))
 
 
 def overhead(options: Options) -> Iterator[Row]:

@@ -124,7 +124,9 @@ class GroupCover(Cover):
         x = self.group.unflatten(start)
         change = x.mH @ (self.group.unflatten(q) - x)
         a = linalg.solve(linalg.eye(change) + 0.5 * change, change)
-        return (self.group.weight * self.group.vee(a)).nan_to_num(1e9, 1e9, -1e9)
+        # In the other component of O(n) the system is singular, and rounding can leave a small skew part.
+        reached = a.abs().amax((-1, -2)).unsqueeze(-1) < 1e3
+        return torch.where(reached, self.group.weight * self.group.vee(a), 1e9)
 
     def log_jacobian(self, c: Tensor) -> Tensor:
         a = self.group.hat(c)

@@ -136,18 +136,26 @@ class GeodesicAnnealing(AnnealingOptimizer):
             self._share_seed(joint.device)
             rank = torch.distributed.get_rank() if self._shared else 0
             run = self._resume(joint)
-            options = {"seed": self._seed(1 + rank), "vectorize": self.vectorize, "shared": self._shared}
+            options: dict[str, Any] = {
+                "seed": self._seed(1 + rank),
+                "vectorize": self.vectorize,
+                "shared": self._shared,
+            }
             try:
                 with Trial(closure, joint.parameters, precision, self._findings, **options) as trial:
                     outcome, objective = self._stage(joint, run, trial)
-                    trial.keep(joint.values(objective.point))
+                    point = run["point"] if objective.point is run["point"] else objective.point.clone()
+                    trial.keep(joint.values(point))
             except Skip:
                 return None
             loss = torch.tensor(objective.value, dtype=trial.dtype, device=joint.device)
-            run |= {"memory": outcome.memory, "point": objective.point.clone(), "temperature": outcome.temperature}
+            run |= {"memory": outcome.memory, "point": point, "temperature": outcome.temperature}
             self.run = run | {"evaluations": run["evaluations"] + trial.evaluations, "scored": True}
-            fields = {"values": outcome.values, "step": outcome.step, "acceptance": outcome.acceptance}
-            self._report(outcome.phase, self.run["evaluations"], outcome.temperature, best=loss.clone(), **fields)
+            if self._log is not None:
+                step = torch.scalar_tensor(outcome.step, device="cpu")
+                acceptance = outcome.accepted()
+                fields = {"values": outcome.values, "best": loss.clone(), "step": step, "acceptance": acceptance}
+                self._report(outcome.phase, self.run["evaluations"], outcome.temperature, **fields)
         self.run["steps"] += 1
         return loss
 
@@ -173,11 +181,11 @@ class GeodesicAnnealing(AnnealingOptimizer):
             if first:
                 if "scored" not in run and losses.isnan().all():
                     raise ValueError("The closure's loss is NaN at the parameters' values and at every candidate.")
-                stage.incumbent = objective.value = float(losses[0].nan_to_num(math.inf, math.inf, -math.inf))
+                stage.incumbent = objective.value = math.inf if math.isnan(loss := losses[0].item()) else loss
             stage.latest = losses[first:].to(torch.promote_types(trial.dtype, torch.float32))
             return stage.latest
 
-        target = Target(manifold, joint.region, function, False, None, Geodesics(manifold), x.new_ones(1, 1, 1))
+        target = Target(manifold, joint.region, function, False, None, Geodesics(manifold), joint.beta)
         objective = Objective(Engine(Randomness(self._seed(), joint.dtype, joint.device), compile=False), target, x)
         walkers, clouds = self._population(joint)
         objective.width = walkers

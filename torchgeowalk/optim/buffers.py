@@ -23,17 +23,17 @@ def modules_called(found: dict[int, nn.Module]) -> Iterator[Snapshot]:
             before.extend(snapshot(list(new.values())))
 
     # A compiled model runs eagerly this once, so that the hook is not traced.
-    with nn.modules.module.register_module_forward_pre_hook(note), torch.compiler.set_stance("force_eager"):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*when there are global hooks on modules.*")
-            yield before
+    hook = nn.modules.module.register_module_forward_pre_hook
+    with hook(note), torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*when there are global hooks on modules.*")
+        yield before
 
 
 def snapshot(modules: list[nn.Module]) -> Snapshot:
     return [
         (module, name, buffer, buffer.detach().clone())
         for module in modules
-        if module.training
+        if module.training and module._buffers
         for name, buffer in module.named_buffers(recurse=False)
         if buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
     ]

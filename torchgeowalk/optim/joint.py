@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,14 +16,18 @@ class Joint:
     """Points are flat, in the widest of the parameters' dtypes, on the first one's device."""
 
     def __init__(self, slots: list[Slot]) -> None:
-        self.slots, self.parameters = slots, [slot.parameter for slot in slots]
+        # Plain tensors go last, as one factor, so that a step's count of operations does not grow with theirs.
+        curved = [slot for slot in slots if type(slot.manifold) is not Euclidean or slot.region is not None]
+        plain = [slot for slot in slots if type(slot.manifold) is Euclidean and slot.region is None]
+        rest = [Euclidean(sum(slot.manifold.size for slot in plain))] if plain else []
+        self.slots, self.manifold = curved + plain, Product(*[slot.manifold for slot in curved], *rest)
+        self.parameters, self.sizes = [slot.parameter for slot in self.slots], [s.manifold.size for s in self.slots]
         self.dtype = working(functools.reduce(torch.promote_types, [p.dtype.to_real() for p in self.parameters]))
         self.device = self.parameters[0].device
-        self.manifold = Product(*[slot.manifold for slot in slots])
         self.region = _Regions(self) if any(slot.region is not None for slot in slots) else None
-        #: For each coordinate of a step, the index of its slot.
-        sizes = torch.tensor(self.manifold.noise_sizes, device=self.device)
-        self.owner = torch.repeat_interleave(sizes)
+        self.beta = torch.ones(1, 1, 1, dtype=self.dtype, device=self.device)
+        self._scales: tuple[list[float], Tensor | float] = ([], 1.0)
+        self._last: tuple[Tensor | None, list[Tensor]] = (None, [])
 
     def read(self) -> Tensor:
         """The parameters' values, checked."""
@@ -33,7 +36,12 @@ class Joint:
 
     def values(self, x: Tensor) -> list[Tensor]:
         """Points ``(..., size)`` as each parameter's values."""
-        return [slot.unview(part) for slot, part in zip(self.slots, self.manifold.unpack(x), strict=True)]
+        if x is self._last[0]:  # the best point, which one step stores and the next compares
+            return self._last[1]
+        parts = zip(self.slots, x.split_with_sizes(self.sizes, -1), strict=True)
+        values = [slot.unview(slot.manifold.unflatten(part)) for slot, part in parts]
+        self._last = (x, values) if x.ndim == 1 else self._last
+        return values
 
     def holds(self, x: Tensor) -> bool:
         """Whether the parameters are at ``x``."""
@@ -56,10 +64,13 @@ class Joint:
             for index, slot in enumerate(self.slots)
         ]
 
-    def per_coordinate(self, factors: Sequence[float]) -> Tensor | float:
-        if len(set(factors)) == 1:
-            return factors[0]
-        return torch.tensor(factors, dtype=self.dtype, device=self.device)[self.owner]
+    def per_coordinate(self, factors: list[float]) -> Tensor | float:
+        """One number for each parameter, as one for each coordinate of a step."""
+        if factors != self._scales[0]:
+            sizes = torch.tensor([slot.manifold.noise_size for slot in self.slots], device=self.device)
+            scales = torch.tensor(factors, dtype=self.dtype, device=self.device).repeat_interleave(sizes)
+            self._scales = factors, scales
+        return self._scales[1]
 
 
 def _unit(manifold: Manifold) -> float:

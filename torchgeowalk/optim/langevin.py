@@ -183,7 +183,8 @@ class AnnealedLangevin(AnnealingOptimizer):
             bound = LONGEST
             square.lerp_(length.square().mean(), 2 / (step + 1))
         scale = square.sqrt()
-        v.mul_(momentum)
+        friction = (1 - momentum) / (1 - momentum**step)  # Adam's correction, so that the first steps are whole
+        v.mul_(1 - friction)
         # Normals cost more than the rest of a step. Momentum smooths the kicks, so a few may be drawn as one.
         every = min(4, max(1, round(0.4 / (1 - momentum))))
         if state["step"] % every == 0:
@@ -193,7 +194,7 @@ class AnnealedLangevin(AnnealingOptimizer):
             z = stepper.gaussian(x, randoms[kind].normal(slot.manifold.noise_size))
             size = (scale + quiet).reciprocal_().mul_(temperature).sqrt_()
             v.addcmul_(z, size, value=(1 - momentum) * math.sqrt(2 * every * lr))
-        v.addcdiv_(g, scale.add_(floor), value=-lr * (1 - momentum))
+        v.addcdiv_(g, scale.add_(floor), value=-lr * friction)
         stepper.advance(x, v, bound)
         state["step"] = step
         if slot.parameter.element_size() < 4:

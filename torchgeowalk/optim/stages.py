@@ -1,6 +1,7 @@
 """What one step of ``GeodesicAnnealing`` asks of the searches: when to cool, to reheat, and to refine."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +11,6 @@ from torch import Tensor
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.schedules import Fixed
 from torchgeowalk.search import Objective, Recombination, Tempering
-from torchgeowalk.search.base import deviation
 
 #: Successive clouds start this far from the best point, and with this step, both as multiples of the usual step.
 #: A better minimum often lies near a good one, where a narrow cloud finds it and a wide one falls back.
@@ -19,10 +19,10 @@ REHEATS = ((0.0, 1.0), (0.0, 4.0), (1.5, 0.3))
 FAR = 8.0
 #: The largest share of ``total_steps`` at the end in which steps must shrink, and nothing is reheated.
 ENDING = 0.3
-#: A cloud is given up when it trails the best point by this many deviations of its own values, times sqrt(dim).
-HOPE = 3.0
-#: A narrow cloud has settled when its values differ by no more than this many roundings.
-ROUNDING = 30
+#: A cloud is given up when it trails the best point by this many times what it can still expect to fall.
+HOPE = 4.0
+#: A narrow cloud has settled when it can expect to fall by no more than this many roundings.
+ROUNDING = 50
 
 #: Plain tensors and numbers, which pass from stage to stage.
 Memory = dict[str, Any]
@@ -32,9 +32,20 @@ class Outcome(NamedTuple):
     memory: Memory
     phase: str
     values: Tensor
-    temperature: Tensor | float
-    step: Tensor
-    acceptance: Tensor
+    temperature: float
+    step: float
+    #: Which walkers' moves were taken, or for a cloud, beat the best point. Only a log asks.
+    accepted: Callable[[], Tensor]
+
+
+class _Status(NamedTuple):
+    """Of a cloud after a stage."""
+
+    lowest: float
+    step: float
+    temperature: float
+    finished: bool
+    rounding: float
 
 
 def default_population(manifold: Manifold) -> tuple[int, int]:
@@ -73,10 +84,8 @@ class Stage:
         temperature = schedule.at(stage, manifold.dim, spread)
         for move in range(schedule.steps or 1):
             values = search.stage(objective, self.scale, temperature=temperature, rescore=move == 0)[1]
-        accepted = (values == self.latest).to(values.dtype).mean()
-        return Outcome(
-            {"search": search.state, "spread": spread}, "cooling", values, temperature, search.step, accepted
-        )
+        memory = {"search": search.state, "spread": spread}
+        return Outcome(memory, "cooling", values, temperature, float(search.step), lambda: values == self.latest)
 
     def _range(self) -> float:
         objective = self.objective
@@ -93,7 +102,7 @@ class Stage:
             memory["owner"] = 0
             memory["clouds"] = [_fresh(index, memory["best_step"], FAR * bool(index)) for index in range(self.clouds)]
         ending = 1 - min(max(left, 0) / min(ENDING * total, 30 + manifold.dim), 1)
-        clouds, results = [], []
+        clouds, statuses, losses = [], [], []
         for index, cloud in enumerate(memory["clouds"]):
             search = self._search(cloud)
             # Too wide a cloud on a compact manifold sees no trend, and so would never narrow by itself.
@@ -103,20 +112,22 @@ class Stage:
                 limit = min(cloud["ceiling"] * ((1 - ending) ** 3 + 1e-4), limit or math.inf)
             record = self.objective.value
             values = search.stage(self.objective, self.scale, limit)[1]
-            summary = torch.cat([values.amin(-1), deviation(values), search.step, search.finished()]).tolist()
+            # Asking whether a search has finished takes many small operations, and can wait a few stages.
+            finished = cloud["age"] % 4 == 0 and bool(search.finished())
+            lowest, step, temperature = torch.cat([values.amin(-1), search.step, search.temperature]).tolist()
+            status = _Status(lowest, step, temperature, finished, torch.finfo(values.dtype).eps * abs(lowest))
             cloud = cloud | {"search": search.state, "age": cloud["age"] + 1}
-            if summary[0] < min(record, self.incumbent):
-                memory |= {"best_step": summary[2], "owner": index}
-            owns, eps = memory["owner"] == index, torch.finfo(values.dtype).eps
-            clouds.append(self._next(cloud, owns, ending, memory["best_step"], eps, *summary))
+            if lowest < min(record, self.incumbent):
+                memory |= {"best_step": step, "owner": index}
+            owns = memory["owner"] == index
+            clouds.append(self._next(cloud, status, owns, ending, memory["best_step"]))
             if owns and clouds[-1]["count"] != cloud["count"]:
                 memory["owner"] = None
-            results.append((summary[0], search, values))
-        leader = min(results, key=lambda result: result[0])[1]
-        values = torch.cat([result[2] for result in results])
-        accepted = (values < self.incumbent).to(values.dtype).mean()
-        phase = "refining" if ending else "cooling"
-        return Outcome(memory | {"clouds": clouds}, phase, values, leader.temperature, leader.step, accepted)
+            statuses.append(status)
+            losses.append(values)
+        leader, values = min(statuses), torch.cat(losses)
+        memory, phase = memory | {"clouds": clouds}, "refining" if ending else "cooling"
+        return Outcome(memory, phase, values, leader.temperature, leader.step, lambda: values < self.incumbent)
 
     def _search(self, cloud: Memory) -> Recombination:
         objective, manifold, x = self.objective, self.objective.manifold, self.objective.home[None]
@@ -129,25 +140,26 @@ class Stage:
             x = ends[objective.target.inside(ends).int().argmax()][None]
         return Recombination.start(manifold, x, (self.walkers - 1) // self.clouds, cloud["start"])
 
-    def _next(self, cloud: Memory, owns: bool, ending: float, best_step: float, eps: float, *summary: float) -> Memory:
+    def _next(self, cloud: Memory, status: _Status, owns: bool, ending: float, best_step: float) -> Memory:
         """Go on, or start again. The cloud that ``owns`` the best point, by having found it, must refine it first.
 
         Only this stage's losses are compared, so the data may change between stages.
         """
-        lowest, spread, step, finished = summary
+        lowest, step, temperature, finished, rounding = status
         manifold, count = self.objective.manifold, cloud["count"]
         if lowest == math.inf:  # the cloud has left the region, or where the loss is defined
             return _fresh(count, step / 4) if self.incumbent < math.inf else cloud
         narrow, trailing = step < self.usual_step / 30, lowest - self.incumbent
-        # A cloud that has chosen its basin will fall by some deviations more: sqrt(dim / 2) in a quadratic well.
-        hopeless = step < cloud["start"] / 2 and trailing > HOPE * math.sqrt(manifold.dim) * spread > 0
-        settled = finished or (narrow and spread < ROUNDING * eps * abs(lowest))
-        behind = hopeless or (ending > 0 and settled) or (ending > 0.3 and trailing > spread)
+        # In a quadratic well, a cloud's mean value lies this far above the bottom.
+        heat = temperature * manifold.dim / 2
+        hopeless = step < cloud["start"] / 2 and trailing > HOPE * heat > 0
+        settled = finished or (narrow and heat < ROUNDING * rounding)
+        behind = hopeless or (ending > 0 and settled) or (ending > 0.3 and trailing > heat / 2)
         if behind and (owns or ending) and not cloud.get("refines"):
             return _fresh(count, best_step) | {"refines": True}
         if ending:
             return cloud
-        if finished and spread == 0 and cloud["age"] == 1 and not manifold.compact:  # a plateau: look further
+        if finished and heat == 0 and cloud["age"] == 1 and not manifold.compact:  # a plateau: look further
             return _fresh(count, min(4 * step, 1e3 * self.reach))
         if settled or (not owns and (hopeless or narrow)):
             hop, width = REHEATS[(count + 1) % len(REHEATS)]

@@ -90,7 +90,7 @@ class Frames(Stepper):
 
 
 class Poincare(Stepper):
-    """The ball of the given radius r, on which a step ``v`` has length ``|v| / room``, with ``room = (1 - |x/r|²) / 2``."""
+    """The ball of radius r, in which a step ``v`` has length ``|v| / room``, with ``room = (1 - |x/r|²) / 2``."""
 
     def __init__(self, manifold: Manifold, radius: float) -> None:
         super().__init__(manifold)
