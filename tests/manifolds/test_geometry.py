@@ -210,6 +210,15 @@ def test_frame_covers_energy_integrates_to_the_volume(manifold):
     assert abs(weights.mean() - 1) <= 4 * weights.std() / 200 < 0.1
 
 
+@pytest.mark.parametrize("name", ["SO(3)", "SO(4)", "SU(2)", "torus", "ring chart"])
+def test_log_jacobian_rules_out_just_the_offsets_that_do_not_come_back(name):
+    cover, random = build(name).cover(), randomness()
+    q = cover.lift(some_points(cover.manifold, random, 200), random)
+    c = random.normal(200, cover.dim) * 10 ** (6 * random.uniform(200, 1) - 1)
+    back = torch.isclose(cover.offset(q, cover.move(q, c)), c).all(-1)
+    assert torch.equal(cover.log_jacobian(c).isfinite(), back) and 0 < back.sum() < 200
+
+
 def test_wide_frames_orthonormalize_by_qr():
     gw.testing.check_manifold(gw.Stiefel(10, 9), steps=10, draws=1000)
 

@@ -99,6 +99,11 @@ class MatrixGroup(Manifold):
         return GroupCover(self)
 
 
+def _reached(a: Tensor) -> Tensor:
+    """Whether the Cayley map can be inverted at these elements of the Lie algebra."""
+    return a.abs().amax((-1, -2)) < 1e3
+
+
 class GroupCover(Cover):
     """The group itself. Offsets act through the Cayley map, whose inverse and Jacobian have closed forms."""
 
@@ -125,13 +130,12 @@ class GroupCover(Cover):
         change = x.mH @ (self.group.unflatten(q) - x)
         a = linalg.solve(linalg.eye(change) + 0.5 * change, change)
         # In the other component of O(n) the system is singular, and rounding can leave a small skew part.
-        reached = a.abs().amax((-1, -2)).unsqueeze(-1) < 1e3
-        return torch.where(reached, self.group.weight * self.group.vee(a), 1e9)
+        return torch.where(_reached(a).unsqueeze(-1), self.group.weight * self.group.vee(a), 1e9)
 
     def log_jacobian(self, c: Tensor) -> Tensor:
         a = self.group.hat(c)
         power = 2 * self.group.n if self.group.is_complex else self.group.n - 1
-        return -power * torch.linalg.slogdet(linalg.eye(a) + 0.5 * a)[1]
+        return torch.where(_reached(a), -power * torch.linalg.slogdet(linalg.eye(a) + 0.5 * a)[1], -math.inf)
 
     def components(self, q: Tensor, gradient: Tensor) -> Tensor:
         return self.group.components(self.group.unflatten(q), self.group.unflatten(gradient))
