@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 Writer: TypeAlias = "SummaryWriter | str | os.PathLike[str]"
 
 #: This many reports are all written. Later ones are written while that takes less than ``SHARE`` of the run's time.
-COMPLETE, SHARE = 100, 0.015
+COMPLETE, SHARE = 100, 0.01
 #: What the writer's own thread spends on an event, which our clock does not see.
 SECONDS_PER_EVENT = 2e-4
 #: Buffered reports are read from the device this often, or when there are ``BATCH`` of them.
 SECONDS_PER_BATCH, BATCH = 5.0, 256
-EVENTS_PER_HISTOGRAM, BINS = 20, 24
+#: A histogram costs several events, so at least this many events, and stages, lie between two.
+HISTOGRAM_EVENTS, HISTOGRAM_STAGES, BINS = 3, 15, 24
 
 LAYOUT = {
     "Annealing": {
@@ -51,6 +52,7 @@ class TensorBoardLog:
         self._waiting: list[tuple[Report, float]] = []
         self._skipped: tuple[Report, float] | None = None
         self._kept = self._events = 0
+        self._histogram_event = self._histogram_stage = 0
         self._cost = SECONDS_PER_EVENT
         self._next_report = self._next_batch = 0.0
         self._key = f"torchgeowalk-{id(self)}"
@@ -122,7 +124,9 @@ class TensorBoardLog:
             scalars, population = _summarise(*row)
             for tag, value in (scalars | {"evaluations": report.evaluations}).items():
                 event.summary.value.add(tag=tag, simple_value=value)
-            if population.size > 1 and self._events % EVENTS_PER_HISTOGRAM == 0:
+            if population.size > 1 and self._events >= self._histogram_event and report.stage >= self._histogram_stage:
+                self._histogram_event = self._events + HISTOGRAM_EVENTS
+                self._histogram_stage = report.stage + HISTOGRAM_STAGES
                 event.summary.value.add(tag="population/objective", histo=_histogram(population))
             self._writer._get_file_writer().add_event(event, report.stage, moment)
             self._events += 1

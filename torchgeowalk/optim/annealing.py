@@ -196,4 +196,4 @@ class GeodesicAnnealing(AnnealingOptimizer):
         if self.schedule is not None:
             return stage.temper(run["memory"], self.schedule, run["steps"]), objective
         total = self.total_steps or math.inf
-        return stage.recombine(run["memory"], total - run["steps"] - 1, total), objective
+        return stage.recombine(run["memory"], total - run["steps"], total), objective

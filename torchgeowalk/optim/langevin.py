@@ -1,5 +1,6 @@
 """The optimizer for ``loss.backward(); optimizer.step()``."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -201,9 +202,14 @@ class AnnealedLangevin(AnnealingOptimizer):
             slot.parameter.copy_(x)
 
     def _record(self, loss: Any, temperature: Any) -> None:
-        fields = {"step": torch.scalar_tensor(float(self.param_groups[0]["lr"]), device="cpu")}
+        fields = {"step": _as_tensor(float(self.param_groups[0]["lr"]))}
         if loss is not None:
-            value = loss.detach().mean() if isinstance(loss, Tensor) else torch.tensor(float(loss), device="cpu")
+            value = loss.mean() if isinstance(loss, Tensor) else _as_tensor(float(loss))  # a copy, with no graph
             self.run["best"] = torch.fmin(value, self.run.get("best", value).to(value))
             fields |= {"values": value, "best": self.run["best"]}
         self._report("cooling", self.run["steps"] + 1, temperature, **fields)
+
+
+@functools.lru_cache(4)
+def _as_tensor(value: float) -> Tensor:
+    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
