@@ -1,20 +1,24 @@
 """The public call."""
 
+import dataclasses
 import math
-import warnings
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from torchgeowalk import checks
-from torchgeowalk.annealing import classical, noisy, portfolio
+from torchgeowalk import checks, verdict
+from torchgeowalk.annealing.batch import BatchRun
 from torchgeowalk.annealing.minimum import Minimum
-from torchgeowalk.annealing.run import Noisy, Run
-from torchgeowalk.calls import open_call
+from torchgeowalk.annealing.plans import Request, drive
+from torchgeowalk.annealing.run import Run
+from torchgeowalk.calls import Call, full_precision, open_call
 from torchgeowalk.functions import Function
-from torchgeowalk.kernels import GeodesicWalk, Kernel
+from torchgeowalk.gradients import implicit
+from torchgeowalk.gradients.attach import refusal, wants_gradient
+from torchgeowalk.kernels import Kernel
 from torchgeowalk.schedules import Adaptive, Fixed, Schedule
-from torchgeowalk.search import Finished
+from torchgeowalk.target import Target
 
 _ADVICE = {
     "max_evaluations": "It spent max_evaluations first. Raise that.",
@@ -46,6 +50,9 @@ def anneal(
     progress: bool | None = None,
     writer: Any = None,
     max_seconds: float | None = None,
+    batch: int | None = None,
+    checkpoint: Any = None,
+    process_group: Any = None,
 ) -> Minimum:
     """The global minimum of ``objective``, a function ``(n, *shape) -> (n,)``, over a manifold or a region.
 
@@ -57,6 +64,10 @@ def anneal(
     no value. A value at or below ``stop_below`` ends the run at once. ``init`` holds one or more points to start
     from, and ``walkers`` fixes the size of populations. Ctrl-C returns the best so far, and any other exception
     carries it as ``error.best``. A result that should not be trusted has ``converged=False``, and warns.
+
+    The value has gradients in whatever the objective and the region close over, and so has the point, at a smooth
+    minimum inside the region. With ``batch=P`` the objective maps ``(P, n, *shape) -> (P, n)``. An earlier result
+    may serve as ``init``.
 
     >>> from torchgeowalk import Sphere
     >>> best = anneal(Sphere(3), lambda x: -x[:, 2], seed=0)
@@ -72,6 +83,11 @@ def anneal(
     budget = None if max_evaluations is None else checks.count("max_evaluations", max_evaluations)
     stop_below = None if stop_below is None else checks.number("stop_below", stop_below)
     schedule = schedule or Adaptive()
+    warm = None
+    if isinstance(init, Minimum):
+        warm, init = init.point.detach(), None
+        dtype, device = dtype or warm.dtype, device or warm.device
+    differentiable = torch.is_grad_enabled()
     with open_call(
         "anneal",
         space,
@@ -86,60 +102,97 @@ def anneal(
         progress=progress,
         writer=writer,
         max_seconds=max_seconds,
+        batch=batch,
+        checkpoint=checkpoint,
+        process_group=process_group,
         settings={"schedule": schedule, "max_evaluations": budget, "stop_below": stop_below, "gradient": gradient},
     ) as call:
-        run = Run(call, budget or math.inf, stop_below)
+        if budget is not None and budget < call.team.size:
+            raise ValueError(f"max_evaluations={budget} is the total, so it must be at least the number of ranks.")
+        starts = call.init if warm is None else _warm_starts(call.target, warm)
+        limits = budget is not None or max_seconds is not None, call.team.share(budget) if budget else math.inf
+        run = call.engine.journal.carry("run", lambda: _start(call, starts, *limits, stop_below, differentiable))
         try:
-            reason = _search(run, kernel, schedule, gradient, limited=budget is not None or max_seconds is not None)
-        except Finished as finished:
-            reason = finished.args[0]
-        except KeyboardInterrupt:
-            if run.objective.value == math.inf:
-                raise
-            reason = "interrupted"
+            drive(run, Request(kernel, schedule, gradient))
         except Exception as error:
-            if run.objective.value < math.inf:
-                error.best = run.minimum("error", converged=False)  # type: ignore[attr-defined]
-                error.add_note(f"gw.anneal had reached {run.objective.value:.10g}. That result is this error's .best.")
+            if (run.bests < math.inf).all():
+                error.best = run.minimum("error", False)  # type: ignore[attr-defined]
+                error.add_note(f"gw.anneal had reached {checks.show(run.bests)}. That result is this error's .best.")
             raise
-        return _conclude(run, reason)
+        best, doubts = _conclude(run)
+    verdict.warn(verdict.messages(doubts, batch))
+    return _with_gradients(run, best) if differentiable and run.differentiable else best
 
 
-def _search(run: Run, kernel: Kernel | None, schedule: Schedule, gradient: bool | str, limited: bool) -> str:
-    default = kernel is None and not isinstance(schedule, Fixed)
-    try:
-        if not run.survey(gradient):
-            return "flat"
-        if default:
-            return portfolio.search(run, limited)
-        return classical.search(run, kernel or GeodesicWalk(), schedule, limited)
-    except Noisy:
-        if not default:
-            raise ValueError(
-                "objective gave two values for one point. A Metropolis filter clings to lucky values, so leave out "
-                "kernel and schedule, and the run will average the noise; or make the objective deterministic."
-            ) from None
-    return noisy.search(run, limited)
+def _warm_starts(target: Target, point: Tensor) -> Tensor | None:
+    """An earlier result's points, unless the region has since moved away from them."""
+    shape = (*([target.batch] if target.batch else []), *target.manifold.shape)
+    if point.shape != shape:
+        raise ValueError(f"init is a Minimum whose point has shape {tuple(point.shape)}, and this run needs {shape}.")
+    x = target.manifold.accept("init", target.manifold.cast(point, target.beta.dtype, target.beta.device))
+    x = x.reshape(target.problems, 1, *target.manifold.shape)
+    return x if target.inside(x).all() else None
 
 
-def _conclude(run: Run, reason: str) -> Minimum:
-    objective, tally = run.objective, run.tally
-    if objective.value == math.inf:
+def _live(call: Call) -> Target:
+    return call.target.but(region=call.region and call.region.renewed(call.target.batch))
+
+
+def _start(
+    call: Call, init: Tensor | None, limited: bool, budget: float, stop_below: float | None, differentiable: bool
+) -> Run | BatchRun:
+    run = (Run if call.target.batch is None else BatchRun)(call, init, limited, budget, stop_below)
+    # Gradients are worth their evaluations only if these leave some for the search.
+    if differentiable and budget > 2 * implicit.EVALUATIONS:
+        x = run.home[:, None]
+        with torch.enable_grad():
+            region = _live(call).region
+            run.differentiable = bool(region and region.has_levels and wants_gradient(lambda: region.levels(x)))
+            call.engine.evaluations += 1
+            try:
+                run.differentiable |= wants_gradient(lambda: call.target.values(x))
+            except RuntimeError:  # code such as model(x).numpy(), which needs gradients off; a true fault will recur
+                run.differentiable = False
+        run.objective.budget -= implicit.EVALUATIONS * run.differentiable
+    return run
+
+
+def _with_gradients(run: Run | BatchRun, best: Minimum) -> Minimum:
+    if best.stderr or best.reason in ("interrupted", "unbounded"):
+        zero = refusal(best.value, "A minimum that is noisy, unbounded or interrupted has no gradient. Detach it.")
+        return dataclasses.replace(best, point=best.point + zero.to(best.point.dtype), value=best.value + zero)
+    x = best.point.view(-1, *run.manifold.shape)
+    with full_precision(x.device):
+        point, value = implicit.attach(_live(run.call), x, best.value.view(-1), run.size_at(x))
+    evaluations = best.evaluations + implicit.EVALUATIONS * run.call.team.size
+    point, value = point.view_as(best.point), value.view_as(best.value)
+    return dataclasses.replace(best, point=point, value=value, evaluations=evaluations)
+
+
+def _conclude(run: Run | BatchRun) -> tuple[Minimum, list[verdict.Doubt]]:
+    objective, batch, reason = run.objective, run.call.target.batch, run.reason or ""
+    values, points = run.bests.cpu(), objective.point.view(-1, *run.manifold.shape)
+    if (values == math.inf).any():
+        index = int(values.argmax())
         raise ValueError(
-            f"objective was NaN or +inf at all {run.engine.evaluations:,} points tried, such as "
-            f"x = {checks.show(objective.point)}. If it has a value somewhere, give such a point as init."
+            f"objective was NaN or +inf at all {run.engine.evaluations:,} points tried"
+            f"{f' for problem {index}' if batch else ''}, such as x = {checks.show(points[index])}. "
+            f"If it has a value somewhere, give such a point as init."
         )
-    if objective.value == -math.inf or run.manifold.flatten(objective.point).abs().max() > 1e18:
-        reason = "stop_below" if reason == "stop_below" else "unbounded"
-    agreeing = tally.at(tally.best if run.stderr else objective.value)
-    converged = reason == "stop_below" or (agreeing >= run.quorum and reason not in ("unbounded", "interrupted"))
-    if converged and reason == "stalled":
+    agreeing, islands = run.agreement()
+    # A noisy value may be below the goal by luck, so its own test has decided.
+    reached = values <= objective.stop_below if objective.stop_below is not None and batch else reason == "stop_below"
+    unbounded = (values == -math.inf) | (run.manifold.flatten(points).abs().amax(-1).cpu() > 1e18)
+    unsure = ~torch.as_tensor(reached) & (unbounded | (agreeing < run.quorum) | (reason == "interrupted"))
+    if (unsure & unbounded).any():
+        reason = "unbounded"
+    elif reason == "stalled" and not unsure.any():
         reason = "agreement"
-    if not converged:
-        warnings.warn(
-            f"gw.anneal cannot vouch for its best value, {objective.value:.10g}, which {agreeing} of {tally.islands} "
-            f"islands reached in {run.engine.evaluations:,} evaluations. {_ADVICE[reason]}",
-            checks.ConvergenceWarning,
-            stacklevel=3,
-        )
-    return run.minimum(reason, converged)
+    index = int(unsure.int().argmax())
+    message = (
+        f"gw.anneal cannot vouch for its best value, {values[index]:.10g}, which "
+        f"{agreeing[index] if batch else agreeing} of {islands} islands reached in {run.engine.evaluations:,} "
+        f"evaluations. {_ADVICE.get(reason)}"
+    )
+    doubts = verdict.doubts((unsure, message))
+    return run.minimum(reason, verdict.converged(doubts, batch)), doubts

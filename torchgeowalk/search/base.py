@@ -9,6 +9,9 @@ from torch import Tensor
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.search.objective import Objective
 
+#: A number, or one for each island or walker.
+Bound = Tensor | float
+
 
 def deviation(values: Tensor) -> Tensor:
     """Of the finite values along the last axis, from their quartiles, so that outliers do not count. Else 0."""

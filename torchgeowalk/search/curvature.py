@@ -37,6 +37,7 @@ class Dense:
         self.root *= torch.where(walkers, 1 + rate / 2, 1.0)
 
     def keep(self, index: Tensor) -> None:
+        """Only these walkers, in a copy that ``learn`` may edit."""
         self.root = self.root[index]
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torchgeowalk.engine import Engine
 from torchgeowalk.functions import value_and_gradient
 from torchgeowalk.search import curvature
-from torchgeowalk.search.base import resolution
+from torchgeowalk.search.base import Bound, resolution
 from torchgeowalk.search.curvature import dot
-from torchgeowalk.search.objective import Finished, Objective
+from torchgeowalk.search.objective import BatchObjective, Finished, Objective
 from torchgeowalk.target import Target
 
 #: Trials in a stage. Walkers retire between stages.
@@ -24,17 +24,21 @@ class Descent:
 
     There is no line search, so walkers never wait for each other. A trial is taken if it is lower, and BFGS learns from
     it even if it is not: that is how it finds the ridge of a kink. With ``barrier``, the region's levels, which must be
-    differentiable, add a logarithmic barrier that fades as the walker settles.
+    differentiable, add a logarithmic barrier that fades as the walker settles. With ``fixed``, walkers that are
+    done go on with the rest, so that shapes never change.
     """
 
-    def __init__(self, objective: Objective, x: Tensor, length: float, barrier: bool = False) -> None:
-        self.objective, self.barrier, self.stages = objective, barrier, 0
+    def __init__(
+        self, objective: Objective, x: Tensor, length: float, barrier: bool = False, fixed: bool = False
+    ) -> None:
+        self.objective, self.barrier, self.fixed, self.stages, self.finished = objective, barrier, fixed, 0, False
         manifold, region = objective.manifold, objective.region
         self.longest = manifold.longest_step * math.sqrt(manifold.dim) / 2
         #: For each walker that is still active: its point ``x``, value ``f``, gradient ``g``, and the factor ``t``
         #: and trust ``radius`` that limit its next step.
         self.now = now = self._score(x, None)
-        self.active = torch.arange(len(x), device=x.device)
+        self.active = self.survivors = torch.arange(len(x), device=x.device)
+        self.done = torch.zeros_like(self.active, dtype=torch.bool)
         #: For every walker: its point, its value, and how much further it might fall.
         self.points, self.values = x.clone(), now["f"].flatten().clone()
         self.slack = torch.full_like(self.values, math.inf)
@@ -43,7 +47,7 @@ class Descent:
         now["t"], now["idle"] = torch.ones_like(steepness), torch.zeros_like(steepness)
         now["radius"] = torch.full_like(steepness, 2 * length)
         if barrier and region is not None:
-            now["weight"] = 0.03 * length * steepness / math.sqrt(region.levels(x[:1]).shape[-1])
+            now["weight"] = 0.03 * length * steepness / math.sqrt(region.levels(x).shape[-1])
         n = manifold.noise_size
         self.inverse = (curvature.Dense if n <= curvature.DENSE else curvature.Limited)(length / steepness, n)
 
@@ -97,13 +101,16 @@ class Descent:
             self.inverse.forget(kinked, 2 / max(manifold.dim, 8))
         return length, promise, kinked
 
-    def stage(self, bar: Tensor | float = math.inf, record: float = math.inf, tolerance: float = 0.0) -> None:
+    def stage(self, bar: Bound = math.inf, record: Bound = math.inf, tolerance: Bound = 0.0) -> None:
         """Make some trials, then retire the walkers that have settled, or cannot hope to get below ``bar``.
 
         ``bar`` is a number or one for each walker. A walker that beats ``record`` by more than ``tolerance`` goes on
         to the precision of the dtype. The others stop when they have less than ``tolerance`` to gain.
         """
         now, active, manifold = self.now, self.active, self.objective.manifold
+        # A checkpoint may hold the tensors of the last stage, so this one edits copies.
+        self.inverse.keep(self.survivors)
+        self.points, self.values, self.slack = self.points.clone(), self.values.clone(), self.slack.clone()
         before = self._merit(now)[0]
         trials = [self._trial(self.stages >= YOUTH or index >= TRIALS - 3) for index in range(TRIALS)]
         self.stages += 1
@@ -119,15 +126,17 @@ class Descent:
         hope = torch.where(kinked, 6 * lately, (3 + self.stages) * gained) + promise
         if self.barrier:
             settled, hope = self._fade(settled, gained + promise, floor), hope + 10 * now["weight"].flatten()
-        self.points[active], self.values[active], self.slack[active] = now["x"], f, hope
-        self.past.append(self.values.clone())
+        self.points[active], self.values[active], self.slack[active] = now["x"], f, hope.masked_fill(settled, 0)
+        self.past.append(self.values)
         gap = f - (bar[active] if isinstance(bar, Tensor) else bar)
         done = settled | (gap > hope + tolerance) | ((hope < tolerance) & (f > record - tolerance)) | ~f.isfinite()
-        if done.any():
-            self.slack[active[settled]] = 0
-            index = (~done).nonzero().squeeze(1)
-            self.active, self.now = active[index], {name: part[index] for name, part in now.items()}
-            self.inverse.keep(index)
+        if self.fixed:
+            self.done = done = self.done | done
+        self.finished = self.stages >= 60 + 6 * manifold.dim or bool(done.all())
+        if not self.fixed:
+            self.survivors = (~done).nonzero().squeeze(1)
+            if len(self.survivors) < len(active):
+                self.active, self.now = active[self.survivors], {key: part[self.survivors] for key, part in now.items()}
 
     def _fade(self, settled: Tensor, progress: Tensor, floor: Tensor) -> Tensor:
         """Weaken the barrier of walkers that are near its minimum. Returns which have settled for good."""
@@ -140,20 +149,17 @@ class Descent:
         now["t"], now["idle"] = (now[key].masked_fill(fade.view(-1, 1, 1), to) for key, to in (("t", 1), ("idle", 0)))
         return settled & ~fade
 
-    @property
-    def finished(self) -> bool:
-        return not len(self.active)
-
 
 def descend(engine: Engine, target: Target, x: Tensor, max_iterations: int) -> tuple[Tensor, Tensor]:
-    """The local minima of ``State.energy`` below ``x (1, islands, walkers, *shape)``, and their energies.
+    """The local minima of ``State.energy`` below ``x (problems, islands, walkers, *shape)``, and their energies.
 
     Every start must be inside the region. Each walker takes about ``max_iterations`` evaluations at most, and stops
     at a wall rather than slide along it.
     """
-    starts = x.flatten(0, 2)
+    starts, batch = x.flatten(0, 2), target.batch is not None
+    objective = BatchObjective(engine, target, x[:, 0, 0]) if batch else Objective(engine, target, starts[0])
     try:
-        descent = Descent(Objective(engine, target, starts[0]), starts, length=0.3)
+        descent = Descent(objective, starts, length=0.3, fixed=batch)
     except Finished:
         return x, engine.evaluate(target.plain(), x).energy
     try:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.manifolds import Manifold
-from torchgeowalk.search.base import Search, deviation, resolution
+from torchgeowalk.search.base import Bound, Search, deviation, resolution
 from torchgeowalk.search.objective import Objective
 
 #: With more coordinates than this, only their scales are learned.
@@ -108,17 +108,31 @@ class Recombination(Search):
             state["level"] = torch.minimum(level, state["level"])
         return points, values
 
+    def run(self, objective: Objective, limit: float | None) -> tuple[Tensor, Tensor]:
+        """``REVIEW`` stages. The limit is applied less often once the cloud has begun to shrink."""
+        for index in range(REVIEW):
+            check = not index or (self.stages < 4 * REVIEW and index % 2)
+            scored = self.stage(objective, limit=limit if check else None)
+        return scored
+
+    def spent(self, lowest: Tensor, spread: Tensor, record: Bound, ended: Bound, tolerance: Bound) -> Tensor:
+        """Which islands have finished, or are far above the ``record``, or only repeat a value that is known.
+
+        ``lowest`` and ``spread`` describe each island's values, and ``ended`` is the least of a finished island.
+        """
+        follows = (lowest > ended - tolerance) | (lowest - 5 * spread > record)
+        beaten = lowest - 50 * spread > record + tolerance
+        # Once rounding or a plateau has made most values equal, ranks say nothing.
+        ties = (self.state["values"].sort(-1)[0].diff(dim=-1) == 0).sum(-1)
+        rounded = (ties > 0.6 * self.walkers) & (self.state["idle"] > 0)
+        return self.finished() | rounded | ((spread > 0) & (beaten | (follows & (10 * spread < tolerance))))
+
     def resize(self, walkers: int) -> None:
         self.state = {**self.state, "walkers": max(walkers, 3)}
 
     @property
     def walkers(self) -> int:
         return self.state["walkers"]
-
-    @property
-    def idle(self) -> Tensor:
-        """For how many stages each island's median has not fallen."""
-        return self.state["idle"]
 
     @property
     def step(self) -> Tensor:

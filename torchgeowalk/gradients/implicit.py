@@ -1,0 +1,132 @@
+"""Gradients of a minimum: of its value by the envelope theorem, and of its point by implicit differentiation."""
+
+import math
+from typing import Any
+
+import scipy.optimize
+import torch
+from torch import Tensor
+
+from torchgeowalk.gradients.attach import refusal, zeroed
+from torchgeowalk.manifolds import linalg
+from torchgeowalk.randomness import Randomness
+from torchgeowalk.target import Target
+
+#: How many points ``attach`` evaluates for each problem.
+EVALUATIONS = 5
+
+_ROUGH = (
+    "The minimum has no gradient here: the objective's slope does not vanish at it, nor balance a wall. It lies at a "
+    "kink or at the edge of where the objective has values, or the run ended early, or autograd cannot follow the "
+    "objective. Smooth it (logsumexp for max), state its domain as a gw.Sublevel, or detach the result."
+)
+_EDGE = "The minimum's point has no gradient on the region's boundary. Use its value, or detach the point."
+_LOOSE = (
+    "The minimum's point has no gradient here: the objective is flat or kinked in a direction that the result depends "
+    "on. Use its value, or a function of the point that shares the objective's symmetries."
+)
+
+
+def attach(target: Target, x: Tensor, value: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+    """The minimisers ``(problems, *shape)`` and minima ``(problems,)``, with gradients in what the target closes over.
+
+    ``target`` holds the user's live region, and ``size`` is the length, for each problem, of a long step.
+    """
+    manifold = target.manifold
+    eps = torch.finfo(target.beta.dtype).eps
+    c = manifold.flatten(x).new_zeros(len(x), manifold.noise_size, requires_grad=True)
+
+    def moved(step: Tensor) -> Tensor:
+        return x + zeroed(manifold.walk(x, step)[0])  # to the bit, so that it is inside the region
+
+    try:
+        slope = _slope(target.values(moved(c)[:, None]), c, create_graph=True)
+    except (RuntimeError, TypeError):  # NumPy code, or an operator with no derivative
+        slope = None
+    if slope is None or not slope.isfinite().all():
+        return x + refusal(value, _ROUGH).to(x.dtype), value + refusal(value, _ROUGH)
+    g, reach = slope.detach(), (size * max(eps**0.25, 1e-3))[:, None]
+
+    # Two steps in opposite directions show how fast the slope changes, and one downhill shows whether a wall is there.
+    z = Randomness(0, g.dtype, g.device).normal(*g.shape)
+    steps = torch.stack([z, -z, -g], 1)
+    steps = steps * (reach[:, None] / linalg.norm(steps))
+    around = manifold.walk(x[:, None].expand(-1, 3, *manifold.shape), steps)[0]
+    with torch.no_grad():
+        inside = target.inside(around)
+    around = torch.where(manifold.per_point(inside), around, x[:, None]).requires_grad_()
+    slopes = _slope(target.values(around), around)
+    assert slopes is not None
+    changes = (manifold.components(around.detach(), slopes) - g[:, None]).nan_to_num(0, 0, 0)
+    small = 0.2 * changes.norm(dim=-1).amax(-1)
+
+    lagrangian, force = target.values(x[:, None])[:, 0], torch.zeros_like(g)
+    region, blind = target.region, target.region is not None
+    if region is not None and region.has_levels and (walls := _walls(target, moved(c), c, g, reach / 10)):
+        multipliers, force = walls
+        lagrangian, blind = lagrangian + (multipliers * region.levels(x[:, None])[:, 0]).sum(-1), region.has_oracle
+    held = force.norm(dim=-1) > small
+    balanced = (g + force).norm(dim=-1) <= small + 0.02 * held * g.norm(dim=-1)
+    # An oracle's wall is held fixed, so it needs no multiplier; but where it meets another wall, that one's is unknown.
+    blocked = ~balanced & ~inside[:, 2] & blind & ~held
+    value = value + zeroed(lagrangian).to(value.dtype)
+    if not (balanced | blocked).all():
+        return x + refusal(value, _ROUGH).to(x.dtype), value + refusal(value, _ROUGH)
+    if (held | blocked).any():
+        return x + refusal(value, _EDGE).to(x.dtype), value
+    secant = (changes[:, 0] - changes[:, 1], steps[:, 0] * inside[:, :2].sum(-1, keepdim=True))
+    return moved(_Newton.apply(slope, (slope, c, *secant))), value
+
+
+def _slope(values: Tensor, x: Tensor, create_graph: bool = False) -> Tensor | None:
+    if not values.requires_grad:
+        return None
+    return torch.autograd.grad(values.sum(), x, retain_graph=True, create_graph=create_graph, allow_unused=True)[0]
+
+
+def _walls(target: Target, x: Tensor, c: Tensor, g: Tensor, near: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The Lagrange multipliers ``(problems, m)`` of the walls that are ``near``, and their force.
+
+    ``None`` if the levels have no gradient.
+    """
+    assert target.region is not None
+    try:
+        levels = target.region.levels(x[:, None])[:, 0]
+        # Generically no more walls meet than there are dimensions.
+        highest, index = levels.topk(min(levels.shape[-1], 4 * target.manifold.dim), -1)
+        rows = [_slope(level, c) for level in highest.unbind(-1)]
+    except (RuntimeError, TypeError):
+        return None
+    if rows[0] is None:
+        return None
+    normals = torch.stack(rows, -1).nan_to_num(0, 0, 0)  # type: ignore[arg-type]
+    normals = normals * (-highest.detach() <= near * normals.norm(dim=1)).unsqueeze(1)
+    pairs = zip(normals.double().cpu().numpy(), g.double().cpu().numpy(), strict=True)
+    weights = g.new_tensor([scipy.optimize.nnls(matrix, -slope)[0].tolist() for matrix, slope in pairs])
+    return torch.zeros_like(levels).scatter(-1, index, weights), (normals @ weights.unsqueeze(-1)).squeeze(-1)
+
+
+class _Newton(torch.autograd.Function):
+    """Zero, with the derivative of the Newton step ``-H⁻¹ slope``. The Hessian is formed only in ``backward``."""
+
+    @staticmethod
+    def forward(context: Any, slope: Tensor, evidence: tuple[Tensor, ...]) -> Tensor:
+        context.evidence = evidence
+        return torch.zeros_like(slope)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        slope, c, change, step = context.evidence
+        with torch.enable_grad():
+            rows = [_slope(part, c) for part in slope.unbind(-1)]
+        hessian = torch.stack([torch.zeros_like(slope) if row is None else row for row in rows], -1)
+        curvatures, axes = torch.linalg.eigh((hessian + hessian.mT).nan_to_num(0, 0, 0) / 2)
+        firm = curvatures > 3 * math.sqrt(torch.finfo(slope.dtype).eps) * curvatures[:, -1:].abs()
+        along = (cotangent.unsqueeze(1) @ axes).squeeze(1)
+        loose = (along * ~firm).norm(dim=-1) > 0.02 * along.norm(dim=-1)
+        # Autograd is blind to a kink on which it returns a slope of zero. The slopes on either side are not.
+        kinked = (change - (hessian @ step.unsqueeze(-1)).squeeze(-1)).norm(dim=-1) > 0.5 * change.norm(dim=-1)
+        if (loose | (kinked & along.any(-1))).any():
+            raise ValueError(_LOOSE)
+        return -(axes @ torch.where(firm, along / curvatures, 0).unsqueeze(-1)).squeeze(-1), None
