@@ -90,6 +90,16 @@ def test_langevin_logs_a_loss_only_if_given_one(tmp_path):
     assert curve(tmp_path, "objective/best") == {1: loss.item(), 2: 0.5} and len(curve(tmp_path, "temperature")) == 3
 
 
+def test_the_best_loss_counts_steps_that_were_not_written(tmp_path):
+    x = torch.nn.Parameter(torch.ones(1))
+    x.grad = torch.ones(1)
+    optimizer = gw.optim.AnnealedLangevin([x], writer=tmp_path)
+    for step in range(700):
+        optimizer.step(loss=torch.tensor({333: -1.0, 334: math.nan}.get(step, 2.0)))
+    optimizer.close()
+    assert curve(tmp_path, "objective/best")[699] == -1 and curve(tmp_path, "objective/median")[699] == 2
+
+
 def test_leaving_the_interpreter_completes_the_curves(tmp_path):
     script = """
 import sys, torch, torchgeowalk as gw

@@ -196,7 +196,7 @@ def logging(options: Options) -> Iterator[Row]:
 
     def train(writer: Any) -> None:
         model = network(0, 64, 64, 32, 10)
-        epochs(model, Langevin(model.parameters(), lr=0.01, writer=writer), 1 if options.quick else 200)
+        epochs(model, Langevin(model.parameters(), lr=0.01, writer=writer), 1 if options.quick else 300)
 
     def logged(work: Callable[[Any], None]) -> None:
         with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer:

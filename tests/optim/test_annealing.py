@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from networks import Network, batch, train
+from sklearn.datasets import load_digits
 
 import torchgeowalk as gw
 from torchgeowalk._geoopt import geoopt
@@ -178,3 +179,31 @@ def test_misuse_is_explained():
         Annealing([x], walkers=1)
     with pytest.raises(ValueError, match="requires_grad"):
         Annealing([x.requires_grad_(False)]).step(x.sum)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_finds_the_best_of_the_many_minima_of_ica(seed):
+    digits = torch.from_numpy(load_digits().data)
+    z = (torch.linalg.svd(digits - digits.mean(0), full_matrices=False)[0][:, :8] * len(digits) ** 0.5).float()
+    w = geoopt.ManifoldParameter(gw.SpecialOrthogonal(8).random(seed=seed).data, manifold=geoopt.Stiefel())
+    optimizer = Annealing([w], total_steps=1500, vectorize=True, seed=seed)
+
+    def contrast():
+        return -1000 * ((w.mT @ z.mT).cosh().log().mean(-1) - 0.374567).square().sum()
+
+    assert any(optimizer.step(contrast) < -5.132 for _ in range(1500))
+
+
+def test_several_clouds_resume_bit_for_bit_through_reheats_and_refinement():
+    whole, parts = on(gw.Sphere(8)), on(gw.Sphere(8))
+    minimise([whole], lambda: (9 * whole).cos().sum() + whole[0], 150, vectorize=True)
+    saved = None
+    for _ in range(15):
+        optimizer = Annealing([parts], total_steps=150, vectorize=True, seed=0)
+        if saved:
+            optimizer.load_state_dict(saved)
+        for _ in range(10):
+            optimizer.step(lambda: (9 * parts).cos().sum() + parts[0])
+        saved = optimizer.state_dict()
+    counts = [cloud["count"] for cloud in saved["annealing"]["run"]["memory"]["clouds"]]
+    assert torch.equal(whole, parts) and len(counts) == 2 and sum(counts) > 1

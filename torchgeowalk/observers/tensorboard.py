@@ -4,6 +4,7 @@ import atexit
 import math
 import os
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy
@@ -20,7 +21,7 @@ Writer: TypeAlias = "SummaryWriter | str | os.PathLike[str]"
 #: This many reports are all written. Later ones are written while that takes less than ``SHARE`` of the run's time.
 COMPLETE, SHARE = 100, 0.01
 #: What the writer's own thread spends on an event, which our clock does not see.
-SECONDS_PER_EVENT = 2e-4
+SECONDS_PER_EVENT = 1e-4
 #: Buffered reports are read from the device this often, or when there are ``BATCH`` of them.
 SECONDS_PER_BATCH, BATCH = 5.0, 256
 #: A histogram costs several events, so at least this many events, and stages, lie between two.
@@ -50,7 +51,7 @@ class TensorBoardLog:
         self.destination, self.settings = writer, settings
         self._writer: Any = None
         self._waiting: list[tuple[Report, float]] = []
-        self._skipped: tuple[Report, float] | None = None
+        self._skipped: tuple[Callable[[], Report], float] | None = None
         self._kept = self._events = 0
         self._histogram_event = self._histogram_stage = 0
         self._cost = SECONDS_PER_EVENT
@@ -58,13 +59,17 @@ class TensorBoardLog:
         self._key = f"torchgeowalk-{id(self)}"
 
     def __call__(self, report: Report) -> None:
+        self.offer(lambda: report)
+
+    def offer(self, make: Callable[[], Report]) -> None:
+        """For steps so cheap that a report should be made only if it is to be written, now or at the next flush."""
         if self._writer is None or self._key not in (self._writer.all_writers or ()):
             self._attach()
         now = time.time()
         if self._kept >= COMPLETE and now < self._next_report:
-            self._skipped = report, now
+            self._skipped = make, now
             return
-        self._waiting.append((report, now))
+        self._waiting.append((report := make(), now))
         self._skipped, self._kept, self._next_report = None, self._kept + 1, now + self._cost / SHARE
         # The user cannot flush a writer of ours, so what needs no trip to a device does not wait.
         at_once = self.owns_writer and all(not isinstance(field, Tensor) or field.is_cpu for field in _fields(report))
@@ -74,7 +79,7 @@ class TensorBoardLog:
     def flush(self) -> None:
         """Write everything that is waiting, down to the disk."""
         if self._skipped is not None:
-            self._waiting.append(self._skipped)
+            self._waiting.append((self._skipped[0](), self._skipped[1]))
             self._skipped = None
         if self._waiting:
             self._write()

@@ -17,6 +17,7 @@ from torchgeowalk.optim.closure import Findings, Skip, Trial
 from torchgeowalk.optim.joint import Joint
 from torchgeowalk.optim.stages import Outcome, Stage, default_population
 from torchgeowalk.randomness import Randomness
+from torchgeowalk.report import Report
 from torchgeowalk.schedules import Schedule
 from torchgeowalk.search import Objective
 from torchgeowalk.target import Geodesics, Target
@@ -152,10 +153,10 @@ class GeodesicAnnealing(AnnealingOptimizer):
             run |= {"memory": outcome.memory, "point": point, "temperature": outcome.temperature}
             self.run = run | {"evaluations": run["evaluations"] + trial.evaluations, "scored": True}
             if self._log is not None:
+                counts = run["steps"], outcome.phase, self.evaluations, outcome.temperature
                 step = torch.scalar_tensor(outcome.step, device="cpu")
-                acceptance = outcome.accepted()
-                fields = {"values": outcome.values, "best": loss.clone(), "step": step, "acceptance": acceptance}
-                self._report(outcome.phase, self.run["evaluations"], outcome.temperature, **fields)
+                report = Report(*counts, outcome.values, loss.clone(), outcome.accepted(), step)
+                self._report(lambda: report)
         self.run["steps"] += 1
         return loss
 

@@ -4,7 +4,7 @@ import copy
 import math
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
@@ -168,9 +168,9 @@ class AnnealingOptimizer(torch.optim.Optimizer):
         if (log := getattr(self, "_log", None)) is not None:
             log.close()
 
-    def _report(self, phase: str, evaluations: int, temperature: Tensor | float, **fields: Tensor | None) -> None:
+    def _report(self, make: Callable[[], Report]) -> None:
         if self._log is not None and not (self._log.owns_writer and self._shared and torch.distributed.get_rank()):
-            self._log(Report(self.run["steps"], phase, evaluations, temperature, **fields))
+            self._log.offer(make)
 
 
 def _release(log: TensorBoardLog) -> None:

@@ -16,6 +16,7 @@ from torchgeowalk.optim.base import AnnealingOptimizer, FullPrecision
 from torchgeowalk.optim.parameters import Slot, working
 from torchgeowalk.optim.steppers import Stepper, stepper_for
 from torchgeowalk.randomness import Randomness
+from torchgeowalk.report import Report
 from torchgeowalk.schedules import Schedule
 
 #: The default temperature starts at this times |gradient| / dimension.
@@ -202,14 +203,22 @@ class AnnealedLangevin(AnnealingOptimizer):
             slot.parameter.copy_(x)
 
     def _record(self, loss: Any, temperature: Any) -> None:
-        fields = {"step": _as_tensor(float(self.param_groups[0]["lr"]))}
+        losses = self.run.setdefault("losses", [])
         if loss is not None:
-            value = loss.mean() if isinstance(loss, Tensor) else _as_tensor(float(loss))  # a copy, with no graph
-            self.run["best"] = torch.fmin(value, self.run.get("best", value).to(value))
-            fields |= {"values": value, "best": self.run["best"]}
-        self._report("cooling", self.run["steps"] + 1, temperature, **fields)
+            loss = loss.detach() if isinstance(loss, Tensor) else torch.scalar_tensor(float(loss), device="cpu")
+            losses.append(loss := loss.mean() if loss.ndim else loss)
+            if len(losses) > 256:
+                _lowest(losses)
+        lr = float(self.param_groups[0]["lr"])
+        self._report(functools.partial(_report_of, self.run["steps"], temperature, lr, loss, losses))
 
 
-@functools.lru_cache(4)
-def _as_tensor(value: float) -> Tensor:
-    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+def _lowest(losses: list[Tensor]) -> Tensor:
+    """Replace the losses by their least. One reduction of many costs far less than a minimum in every step."""
+    losses[:] = [torch.stack([loss.to(losses[-1]) for loss in losses]).nan_to_num(math.inf, math.inf).min()]
+    return losses[0]
+
+
+def _report_of(step: int, temperature: Any, lr: float, loss: Tensor | None, losses: list[Tensor]) -> Report:
+    values, best = (None, None) if loss is None else (loss.clone(), _lowest(losses))
+    return Report(step, "cooling", step + 1, temperature, values, best, step=torch.scalar_tensor(lr, device="cpu"))
