@@ -102,7 +102,7 @@ def polish(run: BatchRun, x: Tensor, length: float) -> Round:
     """From the points ``(problems * count, *shape)`` to the minima below them."""
     search: Descent | Recombination
     if run.descends:
-        search = Descent(run.objective, x, length, run.barrier, fixed=True)
+        search = run.descent(x, length)
     else:
         size = min(run.cloud_size(), 7 + int(3 * math.log(run.manifold.dim)))
         search = Recombination.start(run.manifold, x, size, length / math.sqrt(run.manifold.dim))

@@ -29,7 +29,8 @@ class Classical:
         self.steps = getattr(schedule, "steps", None) or 10 + 4 * run.manifold.dim
         self.paper = isinstance(schedule, GoyalShetty)
         walkers = run.walkers or int(max(1, min(64 if self.paper else 128, objective.left / (40 * self.steps))))
-        islands = max(k for k in range(1, ISLANDS + 1) if k == 1 or (walkers % k == 0 and walkers >= 8 * k))
+        # Agreement needs several islands, even at the price of one walker in each.
+        islands = max((k for k in range(3, ISLANDS + 1) if walkers % k == 0 and walkers >= 4 * k), default=walkers)
         x = run.draw(walkers).unflatten(0, (problems, walkers))
         if run.init is not None:  # the paper starts from a given point; islands take the user's in turn
             x = run.init[:, torch.arange(walkers, device=x.device) * run.init.shape[1] // walkers]
@@ -54,7 +55,11 @@ class Classical:
         if isinstance(schedule, Fixed):
             temperature = previous.new_tensor([schedule.at(self.stages, dim, spread) for spread in self.range])
         else:
-            temperature = cooled(previous[:, None, None], energy, dim).flatten(1).median(-1)[0]
+            temperature = (
+                cooled(previous[:, None, None], energy if energy.shape[2] > 1 else energy.mT, dim)
+                .flatten(1)
+                .median(-1)[0]
+            )
         self.temperature = temperature = temperature.clamp(1e-30, 1e30)
         target = population.target.but(beta=(1 / temperature).to(population.target.beta)[:, None, None])
         change = (1 / previous - 1 / temperature).clamp_max(0)[:, None, None]

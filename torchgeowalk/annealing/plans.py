@@ -84,7 +84,8 @@ def _end_cooling(run: Run | BatchRun, plan: Classical, schedule: Schedule) -> No
     x, values = plan.ends()
     islands = len(x) // run.problems
     # One lucky trial says little. The paper promises success for most of them.
-    run.quorum = max(run.quorum, islands // 2) if plan.paper and islands > 2 else min(run.quorum, islands)
+    if plan.paper:
+        run.quorum = min(max(run.quorum, islands // 2), islands)
     if run.gradient and not plan.paper:
         if isinstance(run, BatchRun):
             run.plan = batch.polish(run, x, 0.1 * run.step)

@@ -12,7 +12,8 @@ from torchgeowalk.annealing.tally import Tally
 from torchgeowalk.calls import Call
 from torchgeowalk.engine.probes import check_invariance, has_gradient, has_normals
 from torchgeowalk.engine.start import starting_points
-from torchgeowalk.search import Objective
+from torchgeowalk.search import Descent, Objective
+from torchgeowalk.search.barrier import BarrierDescent
 from torchgeowalk.search.base import deviation
 
 #: With no limit from the user, a run gives up after so much effort without progress, and after so much in all.
@@ -118,6 +119,10 @@ class Groundwork:
         """Whether a descent can reach every minimum. It cannot follow a wall that it cannot see."""
         region = self.objective.region
         return self.gradient and (region is None or (self.barrier and not region.has_oracle))
+
+    def descent(self, x: Tensor, length: float) -> Descent:
+        kind = BarrierDescent if self.barrier else Descent
+        return kind(self.objective, x, length, fixed=self.call.target.batch is not None)
 
     def probe(self, x: Tensor, gradient: bool | str) -> None:
         """Check the objective at a few points ``(problems, n, *shape)``, and see whether it has a gradient."""

@@ -3,7 +3,6 @@
 import torch
 
 from torchgeowalk.annealing.run import RUNNERS_UP, Run
-from torchgeowalk.search import Descent
 
 
 def confirm(run: Run) -> None:
@@ -15,7 +14,7 @@ def confirm(run: Run) -> None:
         return
     x = torch.stack([end.point for end in losers.values()])
     if run.gradient:
-        descent = Descent(objective, x, 0.01 * run.step, run.barrier)
+        descent = run.descent(x, 0.01 * run.step)
         while not descent.finished and descent.stages < 20 + 2 * manifold.dim:
             descent.stage(record=tally.best, tolerance=tally.tolerance / 4)
         tally.add(list(losers), descent.points, descent.values, descent.slack)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.annealing.run import Run
-from torchgeowalk.search import Descent, Recombination, Tempering
+from torchgeowalk.search import Recombination, Tempering
 from torchgeowalk.search.base import deviation
 from torchgeowalk.search.recombination import REVIEW
 
@@ -54,7 +54,7 @@ class Quench(Task):
     def __init__(
         self, run: Run, x: Tensor, islands: list[int], length: float, temperature: float, bar: Tensor | None = None
     ) -> None:
-        self.descent = Descent(run.objective, x, length, run.barrier)
+        self.descent = run.descent(x, length)
         self.islands, self.temperature, self.bar = islands, temperature, bar
 
     def stage(self, run: Run) -> bool:

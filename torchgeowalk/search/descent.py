@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.engine import Engine
-from torchgeowalk.functions import value_and_gradient
 from torchgeowalk.search import curvature
 from torchgeowalk.search.base import Bound, resolution
 from torchgeowalk.search.curvature import dot
@@ -23,16 +22,13 @@ class Descent:
     """BFGS in the frame of ``manifold.walk``, from each of the points ``(n, *shape)``. The first steps have ``length``.
 
     There is no line search, so walkers never wait for each other. A trial is taken if it is lower, and BFGS learns from
-    it even if it is not: that is how it finds the ridge of a kink. With ``barrier``, the region's levels, which must be
-    differentiable, add a logarithmic barrier that fades as the walker settles. With ``fixed``, walkers that are
-    done go on with the rest, so that shapes never change.
+    it even if it is not: that is how it finds the ridge of a kink. It stops at a wall; see ``BarrierDescent``. With
+    ``fixed``, walkers that are done go on with the rest, so that shapes never change.
     """
 
-    def __init__(
-        self, objective: Objective, x: Tensor, length: float, barrier: bool = False, fixed: bool = False
-    ) -> None:
-        self.objective, self.barrier, self.fixed, self.stages, self.finished = objective, barrier, fixed, 0, False
-        manifold, region = objective.manifold, objective.region
+    def __init__(self, objective: Objective, x: Tensor, length: float, fixed: bool = False) -> None:
+        self.objective, self.fixed, self.stages, self.finished = objective, fixed, 0, False
+        manifold = objective.manifold
         self.longest = manifold.longest_step * math.sqrt(manifold.dim) / 2
         #: For each walker that is still active: its point ``x``, value ``f``, gradient ``g``, and the factor ``t``
         #: and trust ``radius`` that limit its next step.
@@ -46,47 +42,47 @@ class Descent:
         steepness = torch.linalg.vector_norm(now["g"], dim=-1, keepdim=True).clamp_min(1e-30)
         now["t"], now["idle"] = torch.ones_like(steepness), torch.zeros_like(steepness)
         now["radius"] = torch.full_like(steepness, 2 * length)
-        if barrier and region is not None:
-            now["weight"] = 0.03 * length * steepness / math.sqrt(region.levels(x).shape[-1])
         n = manifold.noise_size
         self.inverse = (curvature.Dense if n <= curvature.DENSE else curvature.Limited)(length / steepness, n)
 
     def _score(self, x: Tensor, steps: Tensor | None) -> dict[str, Tensor]:
         x, f, g = self.objective(x, steps, gradient=True)
-        region = self.objective.region
         assert g is not None
-        found = {"x": x, "f": f.view(-1, 1, 1), "g": g.unsqueeze(1)}
-        if self.barrier and region is not None:
-            margin = torch.finfo(g.dtype).eps  # so that a start on the boundary has a finite value
-            wall, slope, _ = value_and_gradient(lambda x: (-(margin - region.levels(x)).abs().log().sum(-1), ()), x)
-            push = self.objective.manifold.components(x, slope).nan_to_num(0, 0, 0)
-            found |= {"wall": wall.nan_to_num(0, 0, 0).view(-1, 1, 1), "push": push.unsqueeze(1)}
-        return found
+        return {"x": x, "f": f.view(-1, 1, 1), "g": g.unsqueeze(1)}
 
     def _merit(self, at: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """What is minimised, and its gradient."""
-        if not self.barrier:
-            return at["f"], at["g"]
-        weight = self.now["weight"]
-        return at["f"] + weight * at["wall"], torch.addcmul(at["g"], weight, at["push"])
+        return at["f"], at["g"]
+
+    def _direction(self, g: Tensor) -> tuple[Tensor, Tensor]:
+        """The Newton step, uphill, and the most of it to take."""
+        return self.inverse.apply(g).nan_to_num_(0, 0, 0), self.now["t"]
+
+    def _learn(self, trial: dict[str, Tensor], s: Tensor, y: Tensor, t: Tensor, ratio: Tensor, lower: Tensor) -> Tensor:
+        """From a trial whose slope changed by ``ratio`` times what it was. Returns the next factor ``t``."""
+        # A higher trial teaches only if it overshot a minimum along the line, and did not run into a pole.
+        teaches = (ratio > torch.where(lower, 0.1, 1.0)) & (ratio < 1e4) & (trial["f"] < math.inf)
+        self.inverse.learn(s, y, torch.where(teaches, dot(s, y), math.inf).reciprocal_())
+        return (t * torch.where(lower, 3.0, 0.3)).masked_fill_(teaches, 1)
+
+    def _review(self, settled: Tensor, hope: Tensor, progress: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
+        """The last word, after a stage, on which walkers have settled and how far each might still fall."""
+        return settled, hope
 
     def _trial(self, watch: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         """Returns the step's length, the fall that its slope promised, and with ``watch``, whether it met a kink."""
         now, manifold = self.now, self.objective.manifold
         f, g = self._merit(now)
-        p = self.inverse.apply(g).nan_to_num_(0, 0, 0)
+        p, t = self._direction(g)
         full = torch.linalg.vector_norm(p, dim=-1, keepdim=True)
-        t = torch.minimum(now["t"], now["radius"] / full)
+        t = torch.minimum(t, now["radius"] / full)
         s = p * -t
         trial = self._score(now["x"], s.squeeze(1))
         new_f, new_g = self._merit(trial)
         y = new_g - g
-        promise, bend = -dot(s, g), dot(s, y)
-        lower, ratio = new_f < f, bend / promise
-        # A higher trial teaches only if it overshot a minimum along the line, and did not run into a pole.
-        teaches = (ratio > torch.where(lower, 0.1, 1.0)) & (ratio < 1e4) & (new_f < math.inf)
-        self.inverse.learn(s, y, torch.where(teaches, bend, math.inf).reciprocal_())
-        now["t"] = (t * torch.where(lower, 3.0, 0.3)).masked_fill_(teaches, 1)
+        promise = -dot(s, g)
+        lower, ratio = new_f < f, dot(s, y) / promise
+        now["t"] = self._learn(trial, s, y, t, ratio, lower)
         radius, length = now["radius"], t * full
         shrunk = torch.where(2 * length > radius, 0.7 * radius, radius)
         now["radius"] = torch.where(lower, torch.maximum(radius, 2 * length), shrunk).clamp_max_(self.longest)
@@ -124,8 +120,7 @@ class Descent:
         # Progress along ridges comes in fits and starts, so there it is judged over a longer time.
         lately = (self.past[self.stages * 2 // 3][active] - f).abs()
         hope = torch.where(kinked, 6 * lately, (3 + self.stages) * gained) + promise
-        if self.barrier:
-            settled, hope = self._fade(settled, gained + promise, floor), hope + 10 * now["weight"].flatten()
+        settled, hope = self._review(settled, hope, gained + promise, floor)
         self.points[active], self.values[active], self.slack[active] = now["x"], f, hope.masked_fill(settled, 0)
         self.past.append(self.values)
         gap = f - (bar[active] if isinstance(bar, Tensor) else bar)
@@ -137,17 +132,6 @@ class Descent:
             self.survivors = (~done).nonzero().squeeze(1)
             if len(self.survivors) < len(active):
                 self.active, self.now = active[self.survivors], {key: part[self.survivors] for key, part in now.items()}
-
-    def _fade(self, settled: Tensor, progress: Tensor, floor: Tensor) -> Tensor:
-        """Weaken the barrier of walkers that are near its minimum. Returns which have settled for good."""
-        now = self.now
-        weight = now["weight"].flatten()
-        # The barrier is spent once it is lost in the value's rounding, or holds the walker only a rounding from a wall.
-        force = torch.linalg.vector_norm(now["g"], dim=(1, 2)) * resolution(self.objective.manifold, now["x"])
-        fade = (settled | (progress < weight)) & (weight > torch.maximum(floor, force) / 4) & (weight > 1e-30)
-        now["weight"] = torch.where(fade, 0.2 * weight, weight).view(-1, 1, 1)
-        now["t"], now["idle"] = (now[key].masked_fill(fade.view(-1, 1, 1), to) for key, to in (("t", 1), ("idle", 0)))
-        return settled & ~fade
 
 
 def descend(engine: Engine, target: Target, x: Tensor, max_iterations: int) -> tuple[Tensor, Tensor]:
