@@ -114,7 +114,7 @@ def lines(n: int) -> Problem:
     return Problem(f"lines {n}", space, lambda x: _pairs(x).abs().amax(-1), least * (1 + 1e-6))
 
 
-# The defaults were chosen before these three were written.
+# The defaults were not tuned to these three. The clique showed the need for the interior-point descent.
 
 
 def robust_subspace() -> Problem:

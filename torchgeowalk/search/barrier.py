@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.functions import value_and_gradient
-from torchgeowalk.manifolds import linalg
 from torchgeowalk.search.base import resolution
 from torchgeowalk.search.curvature import dot
 from torchgeowalk.search.descent import Descent
@@ -26,7 +25,7 @@ class BarrierDescent(Descent):
     def __init__(self, objective: Objective, x: Tensor, length: float, fixed: bool = False) -> None:
         super().__init__(objective, x, length, fixed)
         steepness = torch.linalg.vector_norm(self.now["g"], dim=-1, keepdim=True).clamp_min(1e-30)
-        self.now["weight"] = 0.1 * length * steepness / self.now["room"].shape[-1]
+        self.now["weight"] = length * steepness / self.now["room"].shape[-1]
 
     def _score(self, x: Tensor, steps: Tensor | None) -> dict[str, Tensor]:
         found, region, manifold = super()._score(x, steps), self.objective.region, self.objective.manifold
@@ -52,8 +51,12 @@ class BarrierDescent(Descent):
         normals, room = now["normals"], now["room"].gather(-1, now["nearest"])
         # Woodbury's identity, for the learned Hessian plus normalsᵀ (weight / room²) normals.
         across = self.inverse.apply(normals)
-        matrix = torch.baddbmm((room * room / now["weight"]).squeeze(1).diag_embed(), across, normals.mT)
-        self.pull = g - (linalg.solve(matrix, across @ g.mT).mT @ normals).nan_to_num(0, 0, 0)
+        give = (room * room / now["weight"]).mT
+        factors = torch.linalg.lu_factor_ex(torch.baddbmm(give.squeeze(-1).diag_embed(), across, normals.mT))[:2]
+        self.pull, forces = g, torch.zeros_like(give)
+        for _ in range(2):  # near a wall the first pass cancels nearly all of g, and the second mends its rounding
+            forces = torch.linalg.lu_solve(*factors, across @ self.pull.mT - give * forces).nan_to_num(0, 0, 0)
+            self.pull = self.pull - forces.mT @ normals
         p = self.inverse.apply(self.pull).nan_to_num_(0, 0, 0)
         closing = (-(p @ normals.mT) / room).amax(-1, keepdim=True)
         return p, torch.minimum(now["t"], 0.95 / closing.clamp_min(0.95))
