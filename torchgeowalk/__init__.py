@@ -1,16 +1,8 @@
 """Sample, measure and minimise over regions of curved spaces."""
 
-from torchgeowalk import testing
-from torchgeowalk import kernels
-from torchgeowalk import optim
-from torchgeowalk import schedules
-from torchgeowalk import plot, theory
-from torchgeowalk.regions import Ball, Polytope, Region, Sublevel
-from torchgeowalk.sampling import Estimate, Samples, sample
-from torchgeowalk.volume import Gibbs, log_normalizer, log_volume
-
-from torchgeowalk.checks import ConvergenceWarning
+from torchgeowalk import kernels, optim, plot, schedules, testing, theory
 from torchgeowalk.annealing import Minimum, anneal
+from torchgeowalk.checks import ConvergenceWarning
 from torchgeowalk.functions import pointwise
 from torchgeowalk.manifolds import (
     SPD,
@@ -31,3 +23,47 @@ from torchgeowalk.manifolds import (
     Unitary,
     from_geoopt,
 )
+from torchgeowalk.regions import Ball, Polytope, Region, Sublevel
+from torchgeowalk.sampling import Estimate, Samples, sample
+from torchgeowalk.volume import Gibbs, log_normalizer, log_volume
+
+__version__ = "0.1.0"
+__all__ = [
+    "SPD",
+    "Ball",
+    "Chart",
+    "ComplexProjective",
+    "ConvergenceWarning",
+    "Estimate",
+    "Euclidean",
+    "Gibbs",
+    "Grassmann",
+    "Hyperbolic",
+    "LevelSet",
+    "Manifold",
+    "Minimum",
+    "Polytope",
+    "Power",
+    "Product",
+    "Region",
+    "Samples",
+    "SpecialOrthogonal",
+    "SpecialUnitary",
+    "Sphere",
+    "Stiefel",
+    "Sublevel",
+    "Torus",
+    "Unitary",
+    "anneal",
+    "from_geoopt",
+    "kernels",
+    "log_normalizer",
+    "log_volume",
+    "optim",
+    "plot",
+    "pointwise",
+    "sample",
+    "schedules",
+    "testing",
+    "theory",
+]

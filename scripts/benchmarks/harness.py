@@ -14,6 +14,7 @@ class Options:
     quick: bool = False
     #: Run only the rows whose names contain this.
     only: str = ""
+    device: str = "cpu"
 
     def wants(self, name: str) -> bool:
         return self.only.lower() in name.lower()
