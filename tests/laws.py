@@ -12,8 +12,8 @@ import torchgeowalk as gw
 
 
 def unit(n, dtype, seed=0):
-    x = torch.randn(n, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
-    return (x / x.norm()).to(dtype)
+    x = torch.randn(n, dtype=torch.float64, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return (x / x.norm()).to(torch.get_default_device(), dtype)
 
 
 def rotation(n, dtype, seed=0):
@@ -110,7 +110,7 @@ def half_normal(dtype):
 
 def no_gradient(dtype):
     space, log_prob, statistic, truth = von_mises_fisher(dtype, 5, 30.0)
-    return space, lambda x: log_prob(x).numpy(), statistic, truth
+    return space, lambda x: log_prob(x).cpu().numpy(), statistic, truth
 
 
 def mixture(dtype, kappas=(100,) * 5, weights=(0.2,) * 5, n=10, seed=0):
@@ -169,3 +169,14 @@ LAWS = [
 def wide_bingham(dtype):
     scales = torch.linspace(0, 300, 50, dtype=dtype)
     return gw.Sphere(50), lambda x: (x * x) @ scales, lambda x: x[:, -1] ** 2, 0.6100
+
+
+def errors(estimate, truth):
+    """In standard errors."""
+    return (estimate.value.detach() - truth) / estimate.stderr
+
+
+def assert_right(estimate, truth, limit=4):
+    """With 32 islands, a right answer is 4 standard errors off once in 2700 times."""
+    assert torch.as_tensor(estimate.converged).all()
+    assert errors(estimate, truth).abs().max() < limit, f"{estimate} against {truth}"

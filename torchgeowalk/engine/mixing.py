@@ -30,7 +30,7 @@ def standardiser(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Watch:
-    """Statistics ``(problems, n, k)`` of up to some 1024 walkers and 128 problems, standardised as they were at first, and squared."""
+    """Statistics ``(problems, n, k)`` of a sample of the walkers: standardised as they were at first, and squared."""
 
     def __init__(self, population: Population) -> None:
         self.population = population
@@ -75,7 +75,7 @@ class Watch:
 
 
 def _correlation(a: Tensor, b: Tensor) -> Tensor:
-    variance = sum((values - values.mean(1, keepdim=True)).square().mean(1) for values in (a, b))
+    variance = ((a - a.mean(1, keepdim=True)).square() + (b - b.mean(1, keepdim=True)).square()).mean(1)
     return torch.where(variance > 1e-6, 1 - (a - b).square().mean(1) / variance, 0)
 
 

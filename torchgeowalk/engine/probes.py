@@ -1,4 +1,4 @@
-"""What a few evaluations reveal about a target. Each takes points ``(problems, islands, walkers, *shape)`` inside it."""
+"""What a few evaluations reveal about a target, at points ``(problems, islands, walkers, *shape)`` inside it."""
 
 import math
 
@@ -75,7 +75,7 @@ def is_even(engine: Engine, target: Target, x: Tensor) -> bool:
 
 
 def rounding_noise(engine: Engine, target: Target, x: Tensor) -> Tensor:
-    """How much rounding disturbs each problem's tempered log density. Beyond some 0.05, the draws are not to be trusted."""
+    """How much rounding disturbs each problem's tempered log density. Beyond 0.05, draws are distorted."""
     manifold, plain = target.manifold, target.plain()
     x = _few(x, max(16, 256 // len(x)))
     eps = torch.finfo(target.beta.dtype).eps

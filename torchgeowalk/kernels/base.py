@@ -12,7 +12,7 @@ from torch import Tensor
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.target import State, Target
 
-#: Tensors and plain numbers. ``"step"`` is ``(problems, 1, 1)``, or ``(problems, islands, 1)`` to tune each island alone.
+#: Tensors and plain numbers. ``"step"`` is ``(problems, 1, 1)``, or ``(problems, islands, 1)`` to tune islands apart.
 Tuning = dict[str, Any]
 Noise = tuple[Tensor, ...]
 Jit = Callable[[Callable[..., Any]], Callable[..., Any]]

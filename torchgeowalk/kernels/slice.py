@@ -51,7 +51,7 @@ class Slice(Kernel):
         depth, result, done = uniform[..., 1].log(), state, torch.zeros_like(low, dtype=torch.bool)
         for attempt in range(tuning["tries"]):
             time = low + (high - low) * uniform[..., 2 + attempt]
-            proposal = target.evaluate(motion.walk(q, z, time)[0], fallback=state.point)
+            proposal = target.evaluate(motion.glide(q, z, v, time), fallback=state.point)
             log_ratio = torch.where(done, -math.inf, -target.rise(state, proposal))
             result, hit = metropolis(result, proposal, log_ratio, depth)
             done = done | hit

@@ -13,6 +13,9 @@ from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.randomness import Randomness
 
+#: What ``Cover.offset`` gives for a position that no move reaches.
+UNREACHED = 1e9
+
 
 class Cover:
     """Positions ``(..., size)`` that move by offsets ``(..., dim)``. The defaults are those of a flat space."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.covers import UNREACHED, Cover
 
 
 class MatrixGroup(Manifold):
@@ -130,7 +130,7 @@ class GroupCover(Cover):
         change = x.mH @ (self.group.unflatten(q) - x)
         a = linalg.solve(linalg.eye(change) + 0.5 * change, change)
         # In the other component of O(n) the system is singular, and rounding can leave a small skew part.
-        return torch.where(_reached(a).unsqueeze(-1), self.group.weight * self.group.vee(a), 1e9)
+        return torch.where(_reached(a).unsqueeze(-1), self.group.weight * self.group.vee(a), UNREACHED)
 
     def log_jacobian(self, c: Tensor) -> Tensor:
         a = self.group.hat(c)

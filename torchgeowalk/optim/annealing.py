@@ -21,6 +21,7 @@ from torchgeowalk.report import Report
 from torchgeowalk.schedules import Schedule
 from torchgeowalk.search import Objective
 from torchgeowalk.target import Geodesics, Target
+from torchgeowalk.team import Team
 
 
 class GeodesicAnnealing(AnnealingOptimizer):
@@ -44,6 +45,8 @@ class GeodesicAnnealing(AnnealingOptimizer):
         seed: By default it is drawn once from torch's global generator, which is not used again.
         writer: A ``SummaryWriter`` or a directory.
         distributed: If a process group exists, all ranks step together, and minimise the mean of their losses.
+        process_group: Instead, spread the search over these ranks, whose closures must all compute the same loss.
+            Each scores clouds of its own, and after every step all hold the best point of any.
 
     >>> x = torch.nn.Parameter(torch.tensor([3.0, -2.0]))
     >>> optimizer = GeodesicAnnealing([x], total_steps=40, seed=0)
@@ -54,6 +57,7 @@ class GeodesicAnnealing(AnnealingOptimizer):
     """
 
     _kind = "GeodesicAnnealing"
+    _team = Team(None)  # what a copy gets, since a process group cannot be copied
     _copied = (*AnnealingOptimizer._copied, "walkers", "vectorize")
 
     def __init__(
@@ -68,12 +72,14 @@ class GeodesicAnnealing(AnnealingOptimizer):
         seed: int | None = None,
         writer: "Writer | None" = None,
         distributed: bool = True,
+        process_group: Any = None,
     ) -> None:
         if not isinstance(vectorize, bool):
             raise TypeError(f"vectorize must be True or False, got {vectorize!r}.")
         self.walkers = None if walkers is None else max(checks.count("walkers", walkers, 2), 4)
         self.vectorize = vectorize
-        super().__init__(params, {"lr": lr}, schedule, total_steps, seed, writer, distributed)
+        self._team = Team(process_group)
+        super().__init__(params, {"lr": lr}, schedule, total_steps, seed, writer, distributed and process_group is None)
         self.run["evaluations"] = 0
         self._trainable()
 
@@ -109,7 +115,7 @@ class GeodesicAnnealing(AnnealingOptimizer):
         return self._joint
 
     def _population(self, joint: Joint) -> tuple[int, int]:
-        return (self.walkers, 1) if self.walkers else default_population(joint.manifold)
+        return (max(self._team.share(self.walkers), 4), 1) if self.walkers else default_population(joint.manifold)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Tensor | None:  # type: ignore[override]
         """Score one population, leave the best point in the parameters, and return its loss.
@@ -133,8 +139,10 @@ class GeodesicAnnealing(AnnealingOptimizer):
             with torch.enable_grad():
                 loss = closure()
             return None if loss is None else torch.as_tensor(loss).detach().clone()
-        with FullPrecision(joint.slots) as precision:
+        with self._team as team, FullPrecision(joint.slots) as precision:
             self._share_seed(joint.device)
+            if self.run["steps"] == 0:
+                self.run["seed"] = team.gather(self.run["seed"])[0]
             rank = torch.distributed.get_rank() if self._shared else 0
             run = self._resume(joint)
             options: dict[str, Any] = {
@@ -144,7 +152,7 @@ class GeodesicAnnealing(AnnealingOptimizer):
             }
             try:
                 with Trial(closure, joint.parameters, precision, self._findings, **options) as trial:
-                    outcome, objective = self._stage(joint, run, trial)
+                    outcome, objective = self._stage_on_every_rank(joint, run, trial)
                     point = run["point"] if objective.point is run["point"] else objective.point.clone()
                     trial.keep(joint.values(point))
             except Skip:
@@ -173,6 +181,22 @@ class GeodesicAnnealing(AnnealingOptimizer):
         memory = {key: value for key, value in run["memory"].items() if key == "best_step"}
         return run | {"point": joint.read(), "memory": memory}
 
+    def _stage_on_every_rank(self, joint: Joint, run: dict[str, Any], trial: Trial) -> tuple[Outcome, Objective]:
+        """This rank's outcome, and the best point of all. If one rank skips the step, all do."""
+        if self._team.size == 1:
+            return self._stage(joint, run, trial)
+        try:
+            outcome, objective = self._stage(joint, run, trial)
+        except Skip:
+            self._team.gather(None)
+            raise
+        records = self._team.gather((objective.value, objective.point.cpu().clone()))
+        if any(record is None for record in records):
+            raise Skip
+        objective.value, point = min(records, key=lambda record: record[0])
+        objective.point = point.to(joint.device)
+        return outcome, objective
+
     def _stage(self, joint: Joint, run: dict[str, Any], trial: Trial) -> tuple[Outcome, Objective]:
         manifold, x = joint.manifold, run["point"]
 
@@ -187,7 +211,9 @@ class GeodesicAnnealing(AnnealingOptimizer):
             return stage.latest
 
         target = Target(manifold, joint.region, function, False, None, Geodesics(manifold), joint.beta)
-        objective = Objective(Engine(Randomness(self._seed(), joint.dtype, joint.device), compile=False), target, x)
+        objective = Objective(
+            Engine(Randomness(self._seed(-self._team.rank), joint.dtype, joint.device), compile=False), target, x
+        )
         walkers, clouds = self._population(joint)
         objective.width = walkers
         reach = manifold.longest_step / 4 if manifold.longest_step < math.inf else 1.0

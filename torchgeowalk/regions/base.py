@@ -64,7 +64,7 @@ class Region:
         return region
 
     def contains(self, x: Tensor, level: Tensor | float = 0.0) -> Tensor:
-        """Whether points ``(..., *shape)`` are inside. A positive ``level`` relaxes the constraints that have levels."""
+        """Whether points ``(..., *shape)`` are inside. A positive ``level`` relaxes constraints that have levels."""
         if not self.has_levels:
             return self.oracle(x)
         inside = self.levels(x).amax(-1) <= level

@@ -5,6 +5,7 @@ its height counts, no walker can get in. A search by descent finds such a mode, 
 """
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -57,7 +58,8 @@ def find_modes(
     held = torch.arange(len(x), device=x.device) < len(walkers)
     # A mode whose very peak is well below every walker would need to be vastly wider to matter.
     left = held | (energies < typical + 5 + 2 * target.manifold.dim)
-    modes, missed = [], False
+    modes: list[Tensor] = []
+    missed = False
     while left.any() and len(modes) < MOST_MODES:
         index = left.nonzero()[:, 0]
         peak = index[energies[index].argmin()]
@@ -92,8 +94,27 @@ def _aligned(engine: Engine, cover: Cover, start: Tensor, x: Tensor) -> Tensor:
     return lifts.take_along_dim((lifts - start).norm(dim=-1, keepdim=True).argmin(0, keepdim=True), 0)[0]
 
 
-def fit_jump(engine: Engine, population: Population, modes: Tensor) -> tuple[Jump, Tensor]:
-    """The jump between the modes, and each one's share of the mass if it were Gaussian in the cover."""
+@dataclass(frozen=True)
+class Modes:
+    #: One Gaussian for each mode, along the axis of problems.
+    gaussians: Mixture
+    #: A rough share of the mass for each.
+    shares: Tensor
+    #: The log density under its Gaussian that nine in ten of a mode's own walkers exceed.
+    floors: Tensor
+
+    def jump(self) -> Jump:
+        keep = self.shares > 1e-7
+        return Jump(self.gaussians.merged(keep, (0.8 * self.shares[keep] + 0.2 / keep.sum()).log()))
+
+    def starved(self, q: Tensor) -> int:
+        """How many modes hold far fewer of the positions ``(n, size)`` than their share."""
+        held = (self.gaussians.log_density(q.expand(len(self.shares), -1, -1)) > self.floors).float().mean(-1)
+        return int(((self.shares > 0.02 + 16 / len(q)) & (held < self.shares / 40)).sum())
+
+
+def fit_modes(engine: Engine, population: Population, modes: Tensor) -> Modes:
+    """Sample around each of the points ``(k, *shape)`` for a short while, and fit what is found."""
     target = population.target
     assert isinstance(target.motion, Shaped)
     cover, k = target.motion.cover, len(modes)
@@ -103,14 +124,15 @@ def fit_jump(engine: Engine, population: Population, modes: Tensor) -> tuple[Jum
     x = scatter(engine, target.plain(), modes[:, None, None].expand(k, 1, walkers, *modes.shape[1:]))
     local = engine.populate(target, population.kernel, x)
     tune_step(engine, local)
-    positions, potentials = [], []
+    positions = []
     for _ in range(7):
         advance(engine, local)
         positions.append(local.state.position[:, 0])
-        potentials.append(local.target.potential(local.state)[:, 0])
-    q, potential = torch.cat(positions[3:], 1), torch.cat(potentials[3:], 1)
+    q = torch.cat(positions[3:], 1)
     gaussians = Mixture.fit(cover, q)
-    # The variational estimate: mean log density, plus the entropy of the Gaussian.
-    shares = (-potential - gaussians.log_density(q)).mean(-1).nan_to_num(-math.inf).softmax(0).to(q.dtype)
-    keep = shares > 1e-7
-    return Jump(gaussians.merged(keep, (0.8 * shares[keep] + 0.2 / keep.sum()).log())), shares[keep]
+    # Each mode's mass, by importance sampling from its Gaussian.
+    trial, direct = gaussians.draw(engine.random.normal(k, 1, 256, cover.dim), engine.random.uniform(k, 1, 256))
+    potential = local.target.potential(engine.evaluate(local.target, trial, local.state.point[:, :, :1]))
+    log_weights = torch.where(direct, -potential - gaussians.log_density(trial), -math.inf).nan_to_num(-1e30, -1e30, -1e30)
+    shares = log_weights.flatten(1).logsumexp(-1).softmax(0).to(q.dtype)
+    return Modes(gaussians, shares, gaussians.log_density(q).quantile(0.1, dim=-1, keepdim=True))

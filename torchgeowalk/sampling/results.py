@@ -89,7 +89,7 @@ class Samples(Result):
     def scores(self) -> Tensor | None:
         """Zeros ``(problems, walkers, draws)`` with the gradient of each draw's log weight, if anything needs one."""
         lead = () if self.batch else None
-        return self.score and self.score(self.points[lead], self.log_prob[lead])
+        return None if self.score is None else self.score(self.points[lead], self.log_prob[lead])
 
     def mean(self, f: Function | None = None) -> Estimate:
         """The expectation of ``f``, which maps ``(n, *shape)`` to ``(n, ...)``. By default, that of the point itself.
@@ -136,7 +136,7 @@ class Samples(Result):
         x, lp = torch.view_as_real(self.points) if self.points.is_complex() else self.points, self.log_prob
         if self.batch:
             x, lp = x.movedim(0, 2), lp.movedim(0, 2)
-        groups = {"posterior": {"x": x.cpu().numpy()}, "sample_stats": {"lp": lp.cpu().numpy()}}
+        groups: Any = {"posterior": {"x": x.cpu().numpy()}, "sample_stats": {"lp": lp.cpu().numpy()}}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*chain.*")  # more chains than draws is the design
             return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)

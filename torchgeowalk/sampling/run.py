@@ -32,6 +32,8 @@ class Request:
     thin: int | None = None
     #: From an earlier result that was given as ``init``.
     warm: WarmUp | None = None
+    #: Whether to run walkers even where exact draws are cheap.
+    walk: bool = False
 
 
 def run(call: Call, request: Request) -> Samples:
@@ -47,7 +49,7 @@ def run(call: Call, request: Request) -> Samples:
     numbers = call.team.size * target.problems * (walkers * draws if draws else 2 * goal) * (manifold.size + 1)
     asked = f"walkers={walkers} with draws={draws}" if draws else f"ess={goal:g}"
     require_memory(asked, 2 * numbers * target.beta.dtype.itemsize, torch.device("cpu"))
-    free = request.kernel is None and target.function is None
+    free = request.kernel is None and target.function is None and not request.walk
     exact = _exact(call, walkers, draws or math.ceil(goal / walkers)) if free else None
     if all(call.team.gather(exact is not None)) and exact:
         return exact
@@ -148,6 +150,7 @@ def _samples(call: Call, points: Tensor, energies: Tensor, doubts: list[verdict.
     """From ``points (draws, problems, walkers, *shape)``. Of ``more``, tensors ``ess``, ``rhat`` and ``acceptance``."""
     batch = call.target.batch
     lead = () if batch else 0
+    more |= {name: more[name] if batch else float(more[name]) for name in ("ess", "rhat", "acceptance")}
     return Samples(
         points=points.movedim(0, 2)[lead].contiguous(),
         log_prob=0 - energies.movedim(0, 2)[lead].contiguous(),
@@ -155,7 +158,7 @@ def _samples(call: Call, points: Tensor, energies: Tensor, doubts: list[verdict.
         doubts=verdict.messages(doubts, batch),
         evaluations=call.engine.evaluations,
         manifold=call.target.manifold,
-        **more | {name: more[name] if batch else float(more[name]) for name in ("ess", "rhat", "acceptance")},
+        **more,
     )
 
 

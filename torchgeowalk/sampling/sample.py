@@ -100,4 +100,4 @@ def earlier(init: Any, dtype: torch.dtype | None) -> tuple[Any, WarmUp | None, t
     """Split ``init`` into starting points and the walkers of an earlier result, whose dtype a run follows."""
     if not isinstance(init, Result):
         return init, None, dtype
-    return None, init.warm, dtype or (init.warm and init.warm.population.target.beta.dtype)
+    return None, init.warm, dtype or (init.warm.population.target.beta.dtype if init.warm else None)

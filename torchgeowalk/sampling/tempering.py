@@ -23,7 +23,7 @@ def _gaps(population: Population) -> Tensor:
 
 
 def cool(population: Population, least: float = 0.6) -> tuple[Target, Tensor]:
-    """The path that takes each problem's longest step towards ``beta = 1`` that leaves ``least`` of its walkers effective."""
+    """The path of each problem's longest step towards ``beta = 1`` that leaves ``least`` of its walkers effective."""
     gaps = _gaps(population).flatten(1)
     sample = gaps[:, :: max(1, gaps.shape[1] // 1024)]
     sample = (sample - sample.amin(-1, keepdim=True)).nan_to_num(math.inf, math.inf).to(population.target.beta.dtype)

@@ -14,7 +14,7 @@ from torchgeowalk.engine.mixing import Watch, advance, settle
 from torchgeowalk.engine.probes import is_even, rounding_noise
 from torchgeowalk.kernels import GeodesicWalk, Kernel
 from torchgeowalk.kernels.crossings import Flip, Redraw
-from torchgeowalk.sampling.modes import find_modes, fit_jump
+from torchgeowalk.sampling.modes import find_modes, fit_modes
 from torchgeowalk.sampling.tempering import temper
 from torchgeowalk.target import Shaped, Target
 from torchgeowalk.verdict import Doubt
@@ -120,8 +120,9 @@ def _add_crossings(
     lifted = population
     if not isinstance(target.motion, Shaped):
         lifted = engine.populate(target, population.kernel.in_cover(), population.state.point)
-    jump, shares = fit_jump(engine, lifted, modes)
-    if len(shares) == 1 and not missed:
+    fitted = fit_modes(engine, lifted, modes)
+    jump = fitted.jump()
+    if jump.mixture.centers.shape[1] == 1 and not missed:
         return population, []
     centers = (jump.mixture.mirrored() if even else jump.mixture).centers[0]
     crossings = (jump, *[Flip()] * even, *[kernel for kernel in population.crossings if kernel == Redraw()])
@@ -129,9 +130,7 @@ def _add_crossings(
     engine.reshape(population)
     tune_step(engine, population)
     settle(engine, population, folds=8)
-    nearest = torch.cdist(population.state.position.flatten(0, 2), centers).argmin(-1) % len(shares)
-    held = nearest.bincount(minlength=len(shares)) / count
-    starved = int(((shares > 0.02 + 8 / count) & (held < shares / 20)).sum())
+    starved = fitted.starved(population.state.position.flatten(0, 2)[:: math.ceil(count / 4096)])
     message = f"{starved} modes hold almost no walkers, though they seem to have mass. Sample each in its own region."
     return population, verdict.doubts((starved > 0, message))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.manifolds import Manifold
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.covers import UNREACHED, Cover
 from torchgeowalk.randomness import Randomness
 
 
@@ -69,6 +69,10 @@ class Geodesics:
         y, w, log_jacobian = self.flow(q, v, step)
         return y, log_jacobian + self.kinetic(q, v) - self.kinetic(y, w)
 
+    def glide(self, q: Tensor, z: Tensor, v: Tensor, time: Tensor) -> Tensor:
+        """The position at any time on one line, whose velocity ``v`` comes from the noise ``z``."""
+        return self.walk(q, z, time)[0]
+
 
 def _apply(matrix: Tensor, v: Tensor) -> Tensor:
     """``matrix`` is ``(problems, m)`` if diagonal, else ``(problems, m, m)``."""
@@ -125,16 +129,21 @@ class Shaped:
     def walk(self, q: Tensor, z: Tensor, step: Tensor) -> tuple[Tensor, Tensor | float]:
         return self.flow(q, self.velocity(q, z), step)[0], 0.0
 
+    def glide(self, q: Tensor, z: Tensor, v: Tensor, time: Tensor) -> Tensor:
+        return self.cover.glide(q, time.unsqueeze(-1) * v)
+
 
 Motion = Geodesics | Shaped
 
 
 def tamed(rows: Tensor) -> Tensor:
     """In double precision, with outliers shortened. Their directions, which hold the correlations, are kept."""
-    rows = rows.double()
+    rows = torch.where(rows == UNREACHED, 0, rows).double()
     sizes = rows.abs()
-    lengths = (sizes / sizes.mean(-2, keepdim=True).clamp_min(1e-300)).sum(-1, keepdim=True)
-    return rows * (4 * lengths.median(-2, keepdim=True).values / lengths).nan_to_num(1).clamp(1e-3, 1)
+    typical = sizes[..., :: max(1, rows.shape[-2] // 63), :].median(-2, keepdim=True).values
+    lengths = (sizes / torch.where(typical > 0, typical, math.inf)).sum(-1, keepdim=True)
+    limit = 4 * lengths.median(-2, keepdim=True).values
+    return rows * torch.where((lengths > limit) & (limit > 0), limit / lengths, 1)
 
 
 def fit_shape(motion: Shaped, offsets: Tensor, forces: Tensor | None) -> Shaped:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +20,6 @@ class Reference:
     #: Both ``(problems, 1, 1, free_size)``.
     center: Tensor
     scale: Tensor
-    #: Whether the Gaussian is in all of a point's coordinates instead. It is then normalised in their space.
-    ambient: bool = False
 
     @staticmethod
     def around(manifold: Manifold, x: Tensor) -> "Reference":
@@ -32,7 +31,7 @@ class Reference:
 
     def energy(self, x: Tensor) -> Tensor:
         """Minus the log density against the Riemannian volume."""
-        free, log_density = (self.manifold.flatten(x), 0.0) if self.ambient else self.manifold.free(x)
+        free, log_density = self.manifold.free(x)
         z = (free - self.center) / self.scale
         return (0.5 * z * z + self.scale.log() + 0.5 * math.log(2 * math.pi)).sum(-1) + log_density
 
@@ -62,3 +61,26 @@ class FittedReference:
         q, direct = self.mixture.draw(random.normal(*size, cover.dim), random.uniform(*size))
         broad = random.uniform(*size) < 0.1
         return torch.where(broad.unsqueeze(-1), cover.lift(self.broad.draw(random, *size), random), q), direct | broad
+
+
+@dataclass(frozen=True)
+class Unnormalised:
+    """Another target's own law, as the hot end of a path that leads away from it."""
+
+    target: Any
+
+    def lifted_energy(self, x: Tensor, q: Tensor, base: Tensor | float) -> Tensor:
+        return self.target.beta.new_zeros(q.shape[:3]) if self.target.function is None else -self.target.values(x)
+
+
+@dataclass(frozen=True)
+class Bump:
+    """A Gaussian log density in a point's coordinates, with a centre and a width for each problem."""
+
+    manifold: Manifold
+    center: Tensor
+    width: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        flat = self.manifold.flatten(x)
+        return -0.5 * ((flat - self.center) / self.width).square().sum(-1).view(flat.shape[:-1])

@@ -12,7 +12,7 @@ from torchgeowalk.functions import Function, call, value_and_gradient
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.regions import Region
 from torchgeowalk.target.motion import Geodesics, Motion, spread_over
-from torchgeowalk.target.reference import FittedReference, Reference
+from torchgeowalk.target.reference import FittedReference, Reference, Unnormalised
 
 
 class State(NamedTuple):
@@ -58,7 +58,7 @@ class Target:
     beta: Tensor
     #: How far the region's constraints are relaxed. While they are, ``function`` is ``None``.
     level: Tensor | float = 0.0
-    reference: Reference | FittedReference | None = None
+    reference: Reference | FittedReference | Unnormalised | None = None
 
     @property
     def name(self) -> str:
@@ -108,7 +108,7 @@ class Target:
         wanted = [True, lifted, lifted, self.reference is not None]
         # Any force that depends only on the position keeps the dynamics exact, so a bad gradient can be dropped.
         force = self.motion.force(q, slope.nan_to_num(0, 0, 0))
-        return State(q, *[next(fields) if want else None for want in wanted], force)  # type: ignore[arg-type]
+        return State(q, *[next(fields) if want else None for want in wanted], force)  # type: ignore[arg-type, call-arg]
 
     def _evaluate(self, q: Tensor, fallback: Tensor | None, wild: bool) -> State:
         x, base = self.motion.lower(q)

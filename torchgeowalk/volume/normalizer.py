@@ -1,6 +1,7 @@
 """``gw.log_normalizer`` and ``gw.log_volume``."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from torchgeowalk.sampling.run import ISLANDS, Request, run
 from torchgeowalk.sampling.sample import earlier
 from torchgeowalk.volume.bridge import Bridge
 from torchgeowalk.volume.closed_forms import exact_log_volume
+from torchgeowalk.volume.fitted import FittedBridge
+from torchgeowalk.volume.narrowing import NarrowingBridge
 
 DEFAULT_STDERR = 0.02
 
@@ -85,6 +88,8 @@ def normalise(
                 ), None
         goal = stderr or (math.inf if warm else DEFAULT_STDERR * (2.5 if batch else 1))
         request = Request(kernel, draws=4, warm=warm) if goal == math.inf else Request(kernel, warm=warm)
+        cover = target.manifold.cover()
+        request = replace(request, walk=cover is None)
         with call.engine.journal.scope("pilot"):
             pilot = run(call, request)
         with torch.set_grad_enabled(tracked):
@@ -95,14 +100,16 @@ def normalise(
             )
         ):
             ess = min(effort / goal**2, 2**22 / target.manifold.size)
-            pilot = run(call, Request(kernel, ess=ess, warm=pilot.warm))
-        log_masses, doubts = _estimate(call, pilot, goal * math.sqrt(call.team.size), stderr is not None)
+            pilot = run(call, replace(request, ess=ess, draws=None, warm=pilot.warm))
+        bridge = FittedBridge(call.engine, target, pilot, cover) if cover else NarrowingBridge(call.engine, target, pilot)
+        log_masses, doubts = _estimate(call, bridge, pilot, goal * math.sqrt(call.team.size), stderr is not None)
         log_masses, pilot = call.team.concatenate(log_masses, -1), combine(call, pilot)
         doubts = verdict.gathered(call.team, doubts)
         evaluations = sum(call.team.gather(call.engine.evaluations))
     value, error, share = _combine(log_masses)
+    value = -value if bridge.backwards else value
     doubts += verdict.doubts(
-        (share < 0.25, "A few islands dominate the estimate, so it is likely to be too low. Use more walkers."),
+        (share < 0.25, "A few islands dominate the estimate, so its error bar cannot be trusted. Use more walkers."),
         (
             error > (stderr or math.inf) * (1.2 if call.team.size > 1 else 1),
             f"The standard error is {error.max():.3g}, short of {stderr}.",
@@ -129,19 +136,19 @@ def _combine(log_masses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return value, (variance / islands).sqrt(), 1 / (1 + variance)
 
 
-def _estimate(call: Call, pilot: Samples, goal: float, required: bool) -> tuple[Tensor, list[verdict.Doubt]]:
+def _estimate(call: Call, bridge: Bridge, pilot: Samples, goal: float, required: bool) -> tuple[Tensor, list[verdict.Doubt]]:
     """The log estimates ``(problems, islands)`` of as many islands, and as large ones, as the goal needs."""
     engine, target, journal = call.engine, call.target, call.engine.journal
-    bridge, limit = Bridge(engine, target, pilot), engine.work + (3600 if required else 60)
+    limit = engine.work + (3600 if required else 60)
     first = math.ceil(call.walkers / ISLANDS) if call.walkers else 8 if target.batch else 32
     most = first if call.walkers else max(first, 2**22 // (ISLANDS * target.manifold.size * target.problems))
-    bridge.stages = journal.once("rehearsal", lambda: bridge.rehearse(max(first, 8 if target.batch else 32)))
+    stages = journal.once("rehearsal", lambda: bridge.rehearse(max(first, 8 if target.batch else 32)))
     rounds: list[Tensor]
     walkers, rounds = journal.carry("rounds", lambda: (first, []))
     while True:
         before = engine.work
         with journal.scope("rounds"):
-            log_masses, population = bridge.cross(walkers)
+            log_masses, population = bridge.cross(stages, walkers)
         rounds = [*rounds, log_masses]
         _, error, share = _combine(torch.cat(rounds, -1))
         uneven = bool((share < 0.4).any())
@@ -155,7 +162,7 @@ def _estimate(call: Call, pilot: Samples, goal: float, required: bool) -> tuple[
             walkers, rounds = larger, []
         journal.mark("rounds", (walkers, rounds), always=True)
     pieces = "Walkers did not reach all of the target: it may have separate pieces. Measure each in its own region."
-    doubts = verdict.doubts((engine.out_of_time, "max_seconds ran out."), (_strays(pilot, population), pieces))
+    doubts = verdict.doubts((engine.out_of_time, "max_seconds ran out."), (not bridge.backwards and _strays(pilot, population), pieces))
     return torch.cat(rounds, -1), doubts
 
 
