@@ -1,7 +1,7 @@
 """Align two point clouds, with no correspondences and no first guess, by annealing over rigid motions.
 
-Give two .npy files of shape (n, 3), or one .npz with arrays "source" and "target". The default is two conformations of
-a protein, from geosss (see data/protein_registration.LICENSE).
+Give two .npy files of shape (n, 3), or one .npz with arrays "source" and "target". The default is a random chain and a
+copy that has been moved, blurred, shuffled and in part replaced by strays.
 """
 
 import argparse
@@ -17,6 +17,15 @@ import torchgeowalk as gw
 
 #: Larger clouds are thinned to this many points.
 MOST = 600
+
+
+def chain() -> list[Tensor]:
+    """A source and a target. The target is turned a quarter about z, and shifted by (5, -3, 2)."""
+    noise = torch.randn(3, 200, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    source = noise[0].cumsum(0)
+    target = torch.stack([5 - source[:, 1], source[:, 0] - 3, source[:, 2] + 2], -1) + 0.1 * noise[1]
+    target[::4] = target.mean(0) + target.std(0) * noise[2, ::4]
+    return [source, target[noise[1, :, 0].argsort()]]
 
 
 def read(paths: list[Path]) -> list[Tensor]:
@@ -79,8 +88,7 @@ def draw(source: Tensor, moved: Tensor, target: Tensor, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = [Path(__file__).parent / "data" / "protein_registration.npz"]
-    parser.add_argument("clouds", nargs="*", type=Path, default=default, help="source and target")
+    parser.add_argument("clouds", nargs="*", type=Path, help="source and target")
     parser.add_argument("--blur", type=float, help="the noise of a point, in the clouds' units")
     parser.add_argument("--outliers", type=float, default=0.4, help="the share of target points with no partner")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -89,7 +97,9 @@ def main() -> None:
     if not 0 < arguments.outliers < 1 or (arguments.blur is not None and arguments.blur <= 0):
         parser.error("--outliers must lie between 0 and 1, and --blur must be positive")
     try:
-        source, target = (cloud.to(arguments.device) for cloud in read(arguments.clouds))
+        source, target = (
+            cloud.to(arguments.device) for cloud in (read(arguments.clouds) if arguments.clouds else chain())
+        )
     except (OSError, KeyError, ValueError) as error:
         parser.error(f"cannot read the clouds: {error}")
     arguments.out.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 A figure is the total spent over all seeds, divided by the successes. Ours gets ten seeds. A peer gets the same seeds
 in turn until its allowance of time is spent; with no success, its figure is what it spent, a lower bound, marked ">".
+On the slowest problems that bound is too low to show a win; ``--only`` gives the peers twenty times as long.
 """
 
 import contextlib
@@ -22,8 +23,10 @@ from benchmarks.minimisers import PEERS, Judge, Over
 from benchmarks.objectives import Problem
 
 SEEDS = 10
-#: Seconds for one run of ours, and the bounds on a peer's allowance for all of its runs on a problem.
-OUR_LIMIT, ALLOWANCE = 60, (1.0, 7.0)
+#: Seconds for one run of ours: on a problem with a target, and on the others.
+OUR_LIMIT, UNTUNED_LIMIT = 60, 8
+#: The most seconds for all of a peer's runs on a problem: in the whole benchmark, and with ``--only``.
+ALLOWANCE, LONG_ALLOWANCE = 6, 120
 
 
 @dataclass
@@ -65,12 +68,13 @@ def _peer(name: str, problem: Problem, seeds: int, allowance: float) -> Spent:
     return spent
 
 
-def _race(problem: Problem, quick: bool, target: float | None) -> Iterator[Row]:
-    ours, seeds, limit = Spent(), 1 if quick else SEEDS, 0.2 if quick else OUR_LIMIT
+def _race(problem: Problem, options: Options, target: float | None) -> Iterator[Row]:
+    quick = options.quick
+    ours, seeds, limit = Spent(), 1 if quick else SEEDS, 0.2 if quick else OUR_LIMIT if target else UNTUNED_LIMIT
     _anneal(problem, 0, max_evaluations=500)
     for seed in range(seeds):
         ours.add(*_anneal(problem, seed, stop_below=problem.goal, max_seconds=limit))
-    allowance = 0.02 if quick else min(max(6 * ours.seconds, ALLOWANCE[0]), ALLOWANCE[1])
+    allowance = 0.02 if quick else min(max(6 * ours.seconds, 1), LONG_ALLOWANCE if options.only else ALLOWANCE)
     peers = {}
     for name, (_, uses_gradient) in PEERS.items():
         if name == "pymanopt CG" and not problem.gradient:
@@ -84,9 +88,11 @@ def _race(problem: Problem, quick: bool, target: float | None) -> Iterator[Row]:
     longest = max(peers.values(), key=lambda spent: spent.seconds).seconds
     rivals = arrived or {name: spent for name, spent in peers.items() if spent.seconds > longest / 2}
     failed = ", ".join(f"{name} {spent.seconds:.2g} s" for name, spent in peers.items() if name not in rivals)
-    note, correct = f"{ours.successes} of {seeds} reached", quick or ours.successes > 0
+    note, correct = f"{ours.successes} of {seeds} reached", quick or target is None or ours.successes > 0
+    if not ours.successes:  # our own figure is then only a lower bound
+        rivals = arrived = {}
     times = {name: spent.each("seconds") for name, spent in rivals.items()}
-    yield Row(problem.name, "s", ours.each("seconds"), times, target, True, correct, f"{note}; no success: {failed}")
+    yield Row(problem.name, "s", ours.each("seconds"), times, target, True, correct, f"{note}; {failed}")
     counts = {name: spent.each("evaluations") for name, spent in arrived.items()}
     frugal = 0.5 if target and (not problem.gradient or problem.manifold.dim <= 3) else None
     yield Row(problem.name, "evaluations", ours.each("evaluations"), counts, frugal, True, correct)
@@ -107,12 +113,12 @@ def run(options: Options) -> Iterator[Row]:
         ratios = []
         for problems, target in ((objectives.problems(), 2.0), (objectives.untuned(), None)):
             for problem in filter(lambda problem: options.wants(problem.name), problems):
-                for row in _race(problem, options.quick, target):
+                for row in _race(problem, options, target):
                     ratios += [row.ratio] if target and row.unit == "s" and row.ratio else []
                     yield row
         if len(ratios) > 1:
             mean = statistics.geometric_mean(ratios)
             yield Row("Time against the best peer's, geometric mean", "", 1 / mean, {"best peer": 1}, 5, True)
-        for problem in filter(lambda problem: options.wants(problem.name), [objectives.ica(), objectives.protein()]):
+        for problem in filter(lambda problem: options.wants(problem.name), objectives.real_data()):
             for compile in ("auto",) if options.quick else ("auto", True):
                 yield _reliability(problem, options.quick, compile)

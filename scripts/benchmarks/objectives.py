@@ -12,7 +12,8 @@ from torch import Tensor
 
 import torchgeowalk as gw
 
-PROTEIN = Path(__file__).parents[2] / "examples" / "data" / "protein_registration.npz"
+#: From geosss, and kept beside the checkout. Without it, the protein's rows are left out.
+PROTEIN = Path(__file__).resolve().parents[3] / "shared" / "data" / "protein_registration.npz"
 
 
 @dataclass(frozen=True)
@@ -157,9 +158,13 @@ def clique() -> Problem:
     return Problem("clique", simplex, value, 1 / (2 * k) - 1 + 1e-4)
 
 
+def real_data() -> list[Problem]:
+    return [ica(), protein()] if PROTEIN.exists() else [ica()]
+
+
 def problems() -> list[Problem]:
     packings = [thomson(100), thomson(200), tammes(13), tammes(24), lines(9), lines(16)]
-    return [ica(), protein(), ackley(), rastrigin(), sparse_vector(), *packings]
+    return [*real_data(), ackley(), rastrigin(), sparse_vector(), *packings]
 
 
 def untuned() -> list[Problem]:

@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import torchgeowalk as gw
 
 DOUBLE = torch.float64
+PROTEIN = Path(__file__).resolve().parents[3] / "shared/data/protein_registration.npz"
 SPACES = [
     gw.Sphere(6),
     gw.SpecialOrthogonal(4),
@@ -72,8 +73,9 @@ def test_ica_on_digits(seed):
     assert best.runners_up[0].value > -5.1
 
 
+@pytest.mark.skipif(not PROTEIN.exists(), reason="the protein data is not beside the checkout")
 def test_protein_registration():
-    with numpy.load(Path(__file__).parents[2] / "examples/data/protein_registration.npz") as data:
+    with numpy.load(PROTEIN) as data:
         source, target = torch.tensor(data["source"]).float(), torch.tensor(data["target"]).float()
     outlier = 0.4 / (target.amax(0) - target.amin(0)).prod()
 
@@ -160,3 +162,11 @@ def test_compiling_once_serves_every_batch_size():
     best = gw.anneal(gw.Sphere(6), lambda x: x.square() @ eigenvalues, compile=True, seed=0)
     assert best.value == pytest.approx(1, abs=1e-6)
     assert 1 <= stats["unique_graphs"] - before <= 4  # with and without a step, with and without a gradient
+
+
+def test_many_walls_cost_few_steps():
+    n = 30
+    slopes = torch.linspace(-1, 2, n, dtype=DOUBLE)
+    orthant, least = gw.Polytope(gw.Sphere(n), -torch.eye(n, dtype=DOUBLE)), -float(slopes.clamp_min(0).norm())
+    best = gw.anneal(orthant, lambda x: -x @ slopes, stop_below=least + 1e-12, max_evaluations=1000, seed=0)
+    assert best.reason == "stop_below"

@@ -74,7 +74,7 @@ class Groundwork:
     @property
     def choice(self) -> int:
         """Draws for each start. They find narrow basins in few dimensions, and little in many."""
-        return int(max(1, min(24, 400 / self.manifold.dim**2 + 64 / self.manifold.dim, self.objective.budget / 40)))
+        return int(max(1, min(48, 400 / self.manifold.dim**2 + 64 / self.manifold.dim, self.objective.budget / 40)))
 
     @functools.cached_property
     def step(self) -> float:

@@ -111,7 +111,7 @@ class Hopping(Strategy):
     last: Quench
     x: Tensor
     values: Tensor
-    reach = 0.3
+    reach: float
 
     def begin(self, run: Run) -> Task:
         manifold, tally, n = run.manifold, run.tally, run.manifold.noise_size
@@ -121,6 +121,7 @@ class Hopping(Strategy):
             starts, temperature = run.screen(width), run.spread / math.sqrt(manifold.dim / 2)
             self.last = Quench(run, starts, tally.enrol(width), run.stride, temperature)
             self.x, self.values = starts[:0], self.last.descent.values[:0]
+            self.reach = 0.2 * min(1, math.sqrt(60 / manifold.dim))
             return self.last
         x, values = self._land(run)
         width = run.walkers or int(max(2, min(2 * len(x), max(4, min(64, 4096 // n)), affordable)))
@@ -157,7 +158,9 @@ def _hop(run: Run, x: Tensor, reach: float) -> Tensor:
     size, factor, kind = random.uniform(3, len(x), 1)
     z = random.normal(len(x), manifold.noise_size)
     steps = z * (reach * 4 ** (size - 0.5))
-    steps = torch.where(kind < 0.3, z * (2 * run.step) * factor_mask(manifold, factor[:, 0]), steps)
+    steps = torch.where(
+        kind < (0.5 if manifold.factors > 1 else 0.3), z * (2 * run.step) * factor_mask(manifold, factor[:, 0]), steps
+    )
     result = x
     for halvings in range(0 if run.objective.region is None else 6, -1, -1):
         y = manifold.walk(x, steps / 2**halvings)[0]

@@ -23,7 +23,7 @@ class BarrierDescent(Descent):
     """
 
     def __init__(self, objective: Objective, x: Tensor, length: float, fixed: bool = False) -> None:
-        super().__init__(objective, x, length, fixed)
+        super().__init__(objective, _off_the_walls(objective, x, 0.03 * length), length, fixed)
         steepness = torch.linalg.vector_norm(self.now["g"], dim=-1, keepdim=True).clamp_min(1e-30)
         self.now["weight"] = length * steepness / self.now["room"].shape[-1]
 
@@ -84,3 +84,24 @@ class BarrierDescent(Descent):
         now["weight"] = torch.where(fade, FADE * weight, weight).view(-1, 1, 1)
         now["t"], now["idle"] = (now[key].masked_fill(fade.view(-1, 1, 1), to) for key, to in (("t", 1), ("idle", 0)))
         return settled & ~fade, hope + 2 * now["nearest"].shape[-1] * weight
+
+
+def _off_the_walls(objective: Objective, x: Tensor, length: float) -> Tensor:
+    """Step back from walls that are much nearer than ``length``. Hard against a curved one, a walker would jam."""
+    manifold, region = objective.manifold, objective.region
+    assert region is not None
+    margin = torch.finfo(manifold.flatten(x).dtype).eps
+
+    def wall(x: Tensor) -> tuple[Tensor, tuple[()]]:
+        return -(margin - region.levels(x)).log().sum(-1), ()
+
+    for halvings in range(8):
+        height, slope, _ = value_and_gradient(wall, x)
+        push = manifold.components(x, slope).nan_to_num(0, 0, 0)
+        steepness = push.norm(dim=-1, keepdim=True).clamp_min(1e-30)
+        close = steepness.squeeze(-1) * length > 10 * manifold.dim
+        if not close.any():
+            break
+        y = manifold.walk(x, push * (-length / 2**halvings / steepness))[0]
+        x = torch.where(manifold.per_point(close & objective.target.inside(y) & (wall(y)[0] < height)), y, x)
+    return x

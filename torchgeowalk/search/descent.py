@@ -124,7 +124,9 @@ class Descent:
         self.points[active], self.values[active], self.slack[active] = now["x"], f, hope.masked_fill(settled, 0)
         self.past.append(self.values)
         gap = f - (bar[active] if isinstance(bar, Tensor) else bar)
-        done = settled | (gap > hope + tolerance) | ((hope < tolerance) & (f > record - tolerance)) | ~f.isfinite()
+        # In many dimensions a walker often lingers at a saddle, and then falls much further than its pace suggested.
+        beaten = gap > hope * min(10, 1 + manifold.dim / 10) + tolerance
+        done = settled | beaten | ((hope < tolerance) & (f > record - tolerance)) | ~f.isfinite()
         if self.fixed:
             self.done = done = self.done | done
         self.finished = self.stages >= 60 + 6 * manifold.dim or bool(done.all())
