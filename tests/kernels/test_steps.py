@@ -94,7 +94,8 @@ def test_one_graph_agrees_with_eager(manifold, kernel):
         with pytest.raises(ValueError, match="exact geodesics"):
             gw.sample(manifold, lambda x: -x.square().sum(-1), kernel=type(kernel)(shaped=False), seed=0)
         return
-    target, state, tuning, noise = setting(manifold, kernel, shaped, "none", torch.float64, None)
+    kind = {GeodesicWalk: "oracle", Slice: "none", HitAndRun: "polytope", Hamiltonian: "sublevel"}[type(kernel)]
+    target, state, tuning, noise = setting(manifold, kernel, shaped, kind, torch.float64, None)
     arguments = (target, state, tuning | {"leaps": 1}, noise())
     torch.compiler.reset()
     traced = torch.compile(kernel.step, fullgraph=True, backend="eager")(*arguments)[0]

@@ -28,10 +28,10 @@ def first_kernel(engine: Engine, target: Target, x: Tensor) -> Kernel:
 
 def _price(engine: Engine, population: Population) -> float:
     """The work for one effective sample of the slower statistics, measured over half a stage."""
-    watch, steps = Watch(population), max(1, population.steps // 2)
+    watch, steps = Watch(population, features=128), max(1, population.steps // 2)
     engine.move(population, steps, compile=False)
     memories = watch.memories().mean(0).clamp(0, 1 - 1e-6)
-    times = ((1 + memories) / (1 - memories)).double().pow(6).mean() ** (1 / 6)
+    times = ((1 + memories) / (1 - memories)).double().pow(12).mean() ** (1 / 12)
     return float(times) * (steps * population.kernel.effort(population.tuning) + 3 * len(population.crossings))
 
 
@@ -49,7 +49,8 @@ def _climb(engine: Engine, population: Population) -> float:
                 break
             population.tuning = variant
             trial = _price(engine, population)
-            if trial > 0.97 * price:
+            # One step understates the slowest statistics, which favour longer paths, so ties go that way.
+            if trial > (1.03 if direction == 0 else 0.9) * price:
                 population.tuning = tuning
                 break
             price, moved = trial, True

@@ -32,8 +32,8 @@ def standardiser(values: Tensor) -> tuple[Tensor, Tensor]:
 class Watch:
     """Statistics ``(problems, n, k)`` of a sample of the walkers: standardised as they were at first, and squared."""
 
-    def __init__(self, population: Population) -> None:
-        self.population = population
+    def __init__(self, population: Population, features: int = 48) -> None:
+        self.population, self.features = population, features
         self.walkers = math.ceil(1024 / population.size[1])
         self.zero = population.state.energy[:, 0, :1].nan_to_num(0, 0, 0)
         self.every = math.ceil(population.size[0] / 128)
@@ -49,7 +49,7 @@ class Watch:
         x, energy = (self._some(field) for field in (state.point, state.energy))
         if state.reference is not None:  # what the next weights depend on is what most needs to mix
             energy = energy - self._some(state.reference)
-        raw = statistics(self.population.target.manifold, x, energy - self.zero[:: self.every], 48)
+        raw = statistics(self.population.target.manifold, x, energy - self.zero[:: self.every], self.features)
         if state.base is None:
             return raw
         return torch.cat([raw, self._some(state.base).unsqueeze(-1).to(raw.dtype)], -1)

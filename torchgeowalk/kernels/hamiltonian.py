@@ -36,7 +36,7 @@ class Hamiltonian(Kernel):
 
     shaped: bool | None = None
     uses_gradient = compiles_in_pieces = True
-    aim, gain = 0.75, 0.4
+    aim, gain = 0.82, 0.4
 
     def start(self, target: Target, step: Tensor) -> Tuning:
         return {"step": step, "leaps": 3, "chosen": False, "table": None}
@@ -45,7 +45,7 @@ class Hamiltonian(Kernel):
         tuning = {**tuning, "table": billiard_table(target)}
         if isinstance(target.motion, Shaped) and not tuning["chosen"]:
             # In units of the target's spread, a quarter of an oscillation gives an independent point.
-            tuning["leaps"] = min(math.ceil(1.5 / float(tuning["step"].quantile(0.3))), 24)
+            tuning["leaps"] = min(math.ceil(1.6 / float(tuning["step"].quantile(0.3))), 24)
         return tuning
 
     def variants(self, tuning: Tuning) -> list[Tuning]:

@@ -83,5 +83,5 @@ def glance(target: Target, q: Tensor, v: Tensor, time: Tensor) -> tuple[Tensor, 
         torch.where(spread_over(inside, y), y, q),
         torch.where(spread_over(inside, w), w, -v),
         log_jacobian,
-        torch.where(inside, 0.2 * ~direct, 1),
+        torch.where(inside, 0.15 * ~direct, 1),
     )

@@ -26,4 +26,4 @@ class Sublevel(Region):
         values = call("Sublevel's function", self.function, x, self.manifold.ndim, self.batch)
         if not values.is_floating_point():
             raise TypeError(f"Sublevel's function must return real numbers, got {values.dtype}. See gw.Region.")
-        return (values - self.level).to(x.dtype.to_real()).unsqueeze(-1)
+        return (values - self.level).to(x.real.dtype).unsqueeze(-1)
