@@ -50,7 +50,12 @@ def call(name: str, function: Function, x: Tensor, ndim: int, batch: int | None 
     leading, shape = x.shape[: x.ndim - ndim], x.shape[x.ndim - ndim :]
     points = x.reshape(-1, *shape) if batch is None else x.reshape(batch, -1, *shape)
     rows = points.shape[: points.ndim - ndim]
-    values = function(points.clone())
+    try:
+        values = function(points.clone())
+    except RuntimeError as error:
+        if "dtype" in str(error) or "scalar type" in str(error):
+            error.add_note(f"{name} was given points of {x.dtype}. To match its tensors, pass dtype= to the call.")
+        raise
     if not isinstance(values, Tensor):
         values = _as_tensor(name, values).to(x.device)
     if wide and values.shape[: len(rows)] == rows:
@@ -59,7 +64,7 @@ def call(name: str, function: Function, x: Tensor, ndim: int, batch: int | None 
         raise ValueError(
             f"{name} got points of shape {tuple(points.shape)} and returned shape {tuple(values.shape)}; it must "
             f"return one value for each point, shape {tuple(rows)}. Reduce over the last axes only, as in "
-            f"x.sum(-1), or wrap a function of one point in gw.pointwise."
+            f"x.sum(-1) and x[..., 0], or wrap a function of one point in gw.pointwise."
         )
     return values.reshape(leading)
 

@@ -183,7 +183,10 @@ def _conclude(run: Run | BatchRun) -> tuple[Minimum, list[verdict.Doubt]]:
     # A noisy value may be below the goal by luck, so its own test has decided.
     reached = values <= objective.stop_below if objective.stop_below is not None and batch else reason == "stop_below"
     unbounded = (values == -math.inf) | (run.manifold.flatten(points).abs().amax(-1).cpu() > 1e18)
-    unsure = ~torch.as_tensor(reached, device="cpu") & (unbounded | (agreeing < run.quorum) | (reason == "interrupted"))
+    # A run that a limit cut short may have had too few islands for their agreement to mean much.
+    agreed = run.settled(agreeing, islands) if reason in ("max_evaluations", "max_seconds") else agreeing >= run.quorum
+    doubtful = unbounded | ~torch.as_tensor(agreed, device="cpu") | (reason == "interrupted")
+    unsure = ~torch.as_tensor(reached, device="cpu") & doubtful
     if (unsure & unbounded).any():
         reason = "unbounded"
     elif reason == "stalled" and not unsure.any():

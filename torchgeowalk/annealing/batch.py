@@ -34,8 +34,8 @@ class BatchRun(Groundwork):
         values = self.objective.measure(x.flatten(0, 1)).view(self.problems, -1)
         self.ranges = (values.nan_to_num(posinf=-math.inf).amax(-1) - self.bests).nan_to_num(0, 0, 0)
         self.spread = deviation(values).double()
-        self.check_repeats(self.spread)
         self.probe(x, gradient)
+        self.check_repeats(self.spread)
         return True
 
     def screen(self, count: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchgeowalk.annealing.minimum import History, LocalMinimum, Minimum
 from torchgeowalk.annealing.tally import Tally
 from torchgeowalk.calls import Call
-from torchgeowalk.engine.probes import check_invariance, has_gradient, has_normals
+from torchgeowalk.engine.probes import check_function, has_gradient, has_normals
 from torchgeowalk.engine.start import starting_points
 from torchgeowalk.search import Descent, Objective
 from torchgeowalk.search.barrier import BarrierDescent
@@ -128,7 +128,7 @@ class Groundwork:
         """Check the objective at a few points ``(problems, n, *shape)``, and see whether it has a gradient."""
         self.engine.journal.witness(x[:, None])
         if self.objective.left > 100:
-            check_invariance(self.engine, self.call.target, x[:, None, :8])
+            check_function(self.engine, self.call.target, x[:, None, :8])
         if gradient is not False and self.objective.left > 8:
             self.gradient = has_gradient(self.engine, self.call.target, x[:, None, :2])
             if gradient is True and not self.gradient:
@@ -147,7 +147,9 @@ class Groundwork:
         x = self.objective.point.view(-1, *manifold.shape).repeat_interleave(5, 0)
         length = self.size_at(x) * (self.eps**0.32 / 8 / math.sqrt(manifold.dim))
         values = self.objective(x, self.random.normal(len(x), manifold.noise_size) * length[:, None]).values
-        local = (values.view(-1, 5) - value[:, None]).abs().nan_to_num(math.nan, math.nan).nanmedian(-1)[0]
+        rises = (values.view(-1, 5) - value[:, None]).abs().nan_to_num(math.nan, math.nan)
+        # A step off a cliff, such as a penalty's, says nothing of how close two minima are.
+        local = torch.where(rises > 0.02 * torch.as_tensor(spread).to(rises).view(-1, 1), 0, rises).nanmedian(-1)[0]
         local = torch.where(local.isnan(), math.sqrt(self.eps) * spread, local)
         rounding = 8 * torch.finfo(values.dtype).eps * value.abs()
         return local + rounding + max(8 * self.eps, 1e-8) * value.abs().clamp_max(spread)
@@ -213,8 +215,8 @@ class Run(Groundwork):
         self.spread = float(deviation(values)) or float(self.ranges)
         order = values.argsort()
         self._scored = x[order[values[order] < math.inf]]
-        self.check_repeats(self.spread)
         self.probe(self._scored[None], gradient)
+        self.check_repeats(self.spread)
         if self.gradient and given:  # a descent from the user's start is worth having, even if it starts higher
             mine = order < given
             self._scored = x[torch.cat([order[mine][:2], order[~mine | (mine.cumsum(0) > 2)]])]

@@ -44,7 +44,30 @@ def _differ(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return ((a - b).abs() > tolerance) | (a.isfinite() != b.isfinite())
 
 
-def check_invariance(engine: Engine, target: Target, x: Tensor) -> None:
+def check_function(engine: Engine, target: Target, x: Tensor) -> None:
+    """Raise an error if the function's value, or membership, depends on anything but the point."""
+    _check_invariance(engine, target, x)
+    if target.function is None:
+        return
+    x = _few(x, 8)
+    part = x[:, :, : (x.shape[2] + 1) // 3]
+    engine.evaluations += x.shape[2] + part.shape[2]
+    whole = target.values(x)
+    alone = target.values(part) if part.numel() else whole[:, :, :0]
+    if not _differ(whole, torch.cat([alone, whole[:, :, alone.shape[2] :]], 2), target.beta.dtype).any():
+        return
+    engine.evaluations += x.shape[2]
+    if not torch.equal(whole.nan_to_num(), target.values(x).nan_to_num()):
+        if target.sampling:
+            raise ValueError("log_prob gave two values for one point. Make it deterministic; turn dropout off.")
+    else:
+        raise ValueError(
+            f"The value of {target.name} at a point changes with the other points in the batch. Look for a reduction "
+            f"with no axis, such as x.norm() for x.norm(dim=-1), or for batch normalisation in training mode."
+        )
+
+
+def _check_invariance(engine: Engine, target: Target, x: Tensor) -> None:
     """On a quotient, raise an error if the region or the function depends on the representative."""
     manifold = target.manifold
     if not manifold.quotient:

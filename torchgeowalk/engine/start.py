@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import scipy.optimize
 import torch
@@ -14,6 +15,7 @@ from torchgeowalk.engine.mixing import advance, report, settle
 from torchgeowalk.engine.population import Population
 from torchgeowalk.kernels import GeodesicWalk, Kernel
 from torchgeowalk.manifolds import Euclidean
+from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions import Ball
 from torchgeowalk.target import HOT, Reference, Target
 
@@ -27,7 +29,24 @@ def hot_target(target: Target, init: Tensor | None) -> Target:
     ):
         return target
     seeds = _seeds(target) if init is None else init
-    return target.but(reference=Reference.around(manifold, seeds.expand(target.problems, *seeds.shape[1:])))
+    reference = Reference.around(manifold, seeds.expand(target.problems, *seeds.shape[1:]))
+    lost = init is None and region is not None and region.has_levels and not region.connected
+    return target.but(reference=_reaching(target, reference) if lost and manifold.has_reference else reference)
+
+
+def _reaching(target: Target, reference: Reference) -> Reference:
+    """The reference law, widened for as long as that brings its draws nearer to a region that they miss."""
+    assert target.region is not None
+    random, best, lowest = Randomness(0, target.beta.dtype, target.beta.device), reference, math.inf
+    for _ in range(12 if (target.manifold.curvature or (0,))[0] >= 0 and target.manifold.free_size else 0):
+        levels = target.region.levels(reference.draw(random, target.problems, 1, 512)).amax(-1)
+        level = float(levels.nan_to_num(math.inf).amin(-1).max())
+        if level > lowest:
+            break
+        best, lowest, reference = reference, level, replace(reference, scale=5 * reference.scale)
+        if level <= 0:
+            break
+    return best
 
 
 def _seeds(target: Target) -> Tensor:
@@ -110,6 +129,8 @@ def _points(
             found = valid(engine, target, init) + found
         if not (manifold.exact or manifold.has_reference):
             found += valid(engine, target, _projections(engine, target))
+    if not found.least and engine.out_of_time:
+        raise ValueError("max_seconds ran out before any point of the region was found. Raise it, or give init.")
     if not found.least:
         which = f" for problem {int(found.counts.argmin())}" if target.batch else ""
         if target.function is not None and (init is not None or region is None):

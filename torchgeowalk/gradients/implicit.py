@@ -7,7 +7,7 @@ import scipy.optimize
 import torch
 from torch import Tensor
 
-from torchgeowalk.gradients.attach import refusal, zeroed
+from torchgeowalk.gradients.attach import FIXED_MANIFOLD, first_order, manifold_moves, refusal, zeroed
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.target import Target
@@ -33,6 +33,8 @@ def attach(target: Target, x: Tensor, value: Tensor, size: Tensor) -> tuple[Tens
     ``target`` holds the user's live region, and ``size`` is the length, for each problem, of a long step.
     """
     manifold = target.manifold
+    if manifold_moves(manifold, target.beta):
+        return x + refusal(value, FIXED_MANIFOLD).to(x.dtype), value + refusal(value, FIXED_MANIFOLD)
     eps = torch.finfo(target.beta.dtype).eps
     c = manifold.flatten(x).new_zeros(len(x), manifold.noise_size, requires_grad=True)
 
@@ -69,13 +71,13 @@ def attach(target: Target, x: Tensor, value: Tensor, size: Tensor) -> tuple[Tens
     balanced = (g + force).norm(dim=-1) <= small + 0.02 * held * g.norm(dim=-1)
     # An oracle's wall is held fixed, so it needs no multiplier; but where it meets another wall, that one's is unknown.
     blocked = ~balanced & ~inside[:, 2] & blind & ~held
-    value = value + zeroed(lagrangian).to(value.dtype)
+    value = value + first_order(lagrangian, "a minimum").to(value.dtype)
     if not (balanced | blocked).all():
         return x + refusal(value, _ROUGH).to(x.dtype), value + refusal(value, _ROUGH)
     if (held | blocked).any():
         return x + refusal(value, _EDGE).to(x.dtype), value
     secant = (changes[:, 0] - changes[:, 1], steps[:, 0] * inside[:, :2].sum(-1, keepdim=True))
-    return moved(_Newton.apply(slope, (slope, c, *secant))), value
+    return moved(first_order(_Newton.apply(slope, (slope, c, *secant)), "a minimum")), value
 
 
 def _slope(values: Tensor, x: Tensor, create_graph: bool = False) -> Tensor | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgeowalk.gradients.attach import refusal, wants_gradient, zeroed
+from torchgeowalk.gradients.attach import FIXED_MANIFOLD, first_order, manifold_moves, refusal, wants_gradient, zeroed
 from torchgeowalk.regions import Region
 from torchgeowalk.target import Target
 
@@ -38,6 +38,8 @@ class Score:
     def effort(self, points: Tensor) -> float:
         """The rough variance of one draw's score, against the square of its mean: 0 if none is needed."""
         probe = points[:, :2, :1].to(self.target.beta.device)
+        if manifold_moves(self.target.manifold, self.target.beta):
+            return 1
         return 16 if self._moving_region(probe) else 4 * self._moving_density(probe)
 
     def __call__(self, points: Tensor, log_prob: Tensor) -> Tensor | None:
@@ -47,6 +49,8 @@ class Score:
         target, terms, device = self.target, [], self.target.beta.device
         points, log_prob = points.to(device), log_prob.to(device)
         probe = points[:, :2, :1]
+        if manifold_moves(target.manifold, target.beta):
+            return refusal(log_prob, FIXED_MANIFOLD).expand_as(log_prob)
         if self._moving_density(probe):
             values = target.values(points)
             terms.append(zeroed(values))
@@ -59,6 +63,11 @@ class Score:
         return torch.stack([term.to(log_prob.dtype) for term in terms]).sum(0) if terms else None
 
 
+def log_mean_weight(scores: Tensor) -> Tensor:
+    """Zeros ``(problems,)`` with the derivatives of log Z."""
+    return scores.double().exp().mean((1, 2)).log().to(scores.dtype)
+
+
 def _boundary_term(levels: Tensor) -> Tensor:
     """The score of the constraints ``levels <= 0``: minus each level, times a delta function at its boundary.
 
@@ -69,4 +78,4 @@ def _boundary_term(levels: Tensor) -> Tensor:
     width = torch.minimum(0.75 * flat.std(1), flat.median(1).values)[:, None, None].clamp_min(1e-30)
     u = depth / width
     kernel = torch.where(u < 1, 9 - 36 * u + 30 * u * u, 0) / width
-    return -(kernel * zeroed(levels)).sum(-1)
+    return -(kernel * first_order(levels, "a region's boundary")).sum(-1)

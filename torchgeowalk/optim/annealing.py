@@ -1,6 +1,7 @@
 """The optimizer that needs only a closure's loss."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -91,6 +92,8 @@ class GeodesicAnnealing(AnnealingOptimizer):
     def _forget(self) -> None:
         self._joint: Joint | None = None
         self._layout: list[Any] = []
+        #: What identifies the gradients that the last step left.
+        self._gradients: set[tuple[int, int]] | None = None
         self._findings = Findings()
 
     def _settings(self) -> dict[str, Any]:
@@ -130,6 +133,7 @@ class GeodesicAnnealing(AnnealingOptimizer):
                 "`loss.backward(); optimizer.step()`, use gw.optim.AnnealedLangevin."
             )
         joint = self._trainable()
+        self._notice_accumulation()
         if joint is None:
             if not any(slot.parameter.requires_grad for slot in self.slots):
                 raise ValueError(
@@ -166,7 +170,22 @@ class GeodesicAnnealing(AnnealingOptimizer):
                 report = Report(*counts, outcome.values, loss.clone(), outcome.accepted(), step)
                 self._report(lambda: report)
         self.run["steps"] += 1
+        self._gradients = self._gradient_marks()
         return loss
+
+    def _gradient_marks(self) -> set[tuple[int, int]]:
+        gradients = [slot.parameter.grad for slot in self.slots]
+        return {(id(gradient), gradient._version) for gradient in gradients if gradient is not None}
+
+    def _notice_accumulation(self) -> None:
+        fresh = self._gradients is not None and self._gradient_marks() - self._gradients
+        if fresh and any(slot.parameter.grad is not None and slot.parameter.grad.any() for slot in self.slots):
+            warnings.warn(
+                "Gradients were accumulated outside the closure. GeodesicAnnealing minimises only the loss that the "
+                "closure returns, so those batches are ignored. Compute the whole loss in the closure, set Lightning's "
+                "accumulate_grad_batches to 1, or use AnnealedLangevin.",
+                stacklevel=4,
+            )
 
     def _resume(self, joint: Joint) -> dict[str, Any]:
         """A copy of ``run`` that agrees with the parameters, which the user may have changed."""

@@ -108,7 +108,8 @@ class Chains:
             (
                 (acceptance < 2e-3) | ((frozen > 0.02 + 2 / len(self.island)) & (acceptance * self.steps > 20)),
                 f"Walkers are stuck: {frozen.max():.0%} never moved, and {acceptance.min():.2%} of steps were "
-                f"accepted. Leave the kernel and its step to be tuned.",
+                f"accepted. If you fixed the step, leave it to be tuned. Otherwise the density may have a spike or "
+                f"a pole, which other coordinates, such as a logarithm, would remove.",
             ),
             (
                 divergent > 0.02,
@@ -129,7 +130,8 @@ class Chains:
             ),
             (
                 (diagnosis.turnover < min(4, max(1.5, 0.15 * self.count))) & (not self.population.weighted),
-                "Walkers stay near their starts, whose weights are not known. Use more walkers, or more draws.",
+                "Walkers stay near their starts, whose weights are not known. If the space is in separate pieces, "
+                "sample each in a region of its own. Otherwise use more walkers, or more draws.",
             ),
         )
 

@@ -40,8 +40,8 @@ def _scouts(engine: Engine, target: Target, hot: Target, count: int) -> Tensor:
 
 def find_modes(
     engine: Engine, population: Population, hot: Target, init: Tensor | None, scouts: int, even: bool
-) -> tuple[Tensor, bool]:
-    """One point ``(k, *shape)`` in each mode, and whether any of them holds no walker."""
+) -> tuple[Tensor, bool, Tensor]:
+    """One point ``(k, *shape)`` in each mode, whether any of them holds no walker, and every peak that was seen."""
     target = population.target.plain()
     walkers = population.state.point.flatten(0, 2)
     walkers = walkers[:: max(1, len(walkers) // 64)]
@@ -51,13 +51,13 @@ def find_modes(
         x = torch.cat([x, _scouts(engine, target, hot, scouts)])
     energies = engine.evaluate(target, x[None, None]).energy[0, 0]
     x, energies = x[energies.isfinite()], energies[energies.isfinite()]
-    typical = energies[: len(walkers)].max()
+    starts, dim = energies[: len(walkers)], target.manifold.dim
     if sloped:
         ends, energies = descend(engine, target, x[None, None], 30)
         x, energies = ends[0, 0], energies[0, 0]
     held = torch.arange(len(x), device=x.device) < len(walkers)
     # A mode whose very peak is well below every walker would need to be vastly wider to matter.
-    left = held | (energies < typical + 5 + 2 * target.manifold.dim)
+    left = held | (energies < starts.max() + 5 + 2 * dim)
     modes: list[Tensor] = []
     missed = False
     while left.any() and len(modes) < MOST_MODES:
@@ -66,13 +66,16 @@ def find_modes(
         joined = _joined(engine, target, x[peak], x[index], energies[index])
         if even:
             joined |= _joined(engine, target, -x[peak], x[index], energies[index])
-        # What lies far above the peak is a mode of its own, even with no ridge between: a plain around a needle.
-        joined &= energies[index] < energies[peak] + 15 + 2 * target.manifold.dim
-        joined |= index == peak
+        members = index[joined | (index == peak)]
+        residents = members[held[members]]
         modes.append(x[peak])
-        missed |= not held[index[joined]].any()
-        left[index[joined]] = False
-    return torch.stack(modes), missed
+        missed |= not len(residents)
+        # Walkers lie some dim / 2 below their peak. If all lie further, it may be a spike that they have not entered.
+        if len(residents) and starts[residents].min() > energies[peak] + dim / 2 + 5:
+            modes.append(walkers[residents[0]])
+            missed = True
+        left[members] = False
+    return torch.stack(modes), missed, x
 
 
 def _joined(engine: Engine, target: Target, peak: Tensor, x: Tensor, energies: Tensor) -> Tensor:
@@ -133,6 +136,8 @@ def fit_modes(engine: Engine, population: Population, modes: Tensor) -> Modes:
     # Each mode's mass, by importance sampling from its Gaussian.
     trial, direct = gaussians.draw(engine.random.normal(k, 1, 256, cover.dim), engine.random.uniform(k, 1, 256))
     potential = local.target.potential(engine.evaluate(local.target, trial, local.state.point[:, :, :1]))
-    log_weights = torch.where(direct, -potential - gaussians.log_density(trial), -math.inf).nan_to_num(-1e30, -1e30, -1e30)
+    log_weights = torch.where(direct, -potential - gaussians.log_density(trial), -math.inf).nan_to_num(
+        -1e30, -1e30, -1e30
+    )
     shares = log_weights.flatten(1).logsumexp(-1).softmax(0).to(q.dtype)
     return Modes(gaussians, shares, gaussians.log_density(q).quantile(0.1, dim=-1, keepdim=True))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk.functions import Function, call
-from torchgeowalk.gradients.score import Score
+from torchgeowalk.gradients.score import Score, log_mean_weight
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.sampling.diagnostics import mean_variance
 from torchgeowalk.sampling.warm_up import WarmUp
@@ -99,25 +99,21 @@ class Samples(Result):
         if f is not None:
             checks.function("f", f)
         points, scores = self.points if self.batch else self.points[None], self.scores()
-        means, products, chunk = [], [], max(1, 2**18 // points[:, 0].numel())
+        # Weights of 1, whose derivatives of every order are those of importance sampling.
+        weights = None if scores is None else (scores.double() - log_mean_weight(scores).view(-1, 1, 1)).exp()
+        means, chunk = [], max(1, 2**18 // points[:, 0].numel())
         for first in range(0, points.shape[1], chunk):
             x = points[:, first : first + chunk].to(self.island.device)  # draws may be kept in host memory
             values = x if f is None else call("f", f, x, self.manifold.ndim, self.batch, wide=True)
-            means.append(values.mean(2, dtype=torch.complex128 if values.is_complex() else torch.float64))
-            if scores is not None:
-                products.append(
-                    (values.detach() * spread_over(scores[:, first : first + chunk].double(), values)).mean(2)
-                )
+            weighted = values if weights is None else values * spread_over(weights[:, first : first + chunk], values)
+            means.append(weighted.mean(2, dtype=torch.complex128 if values.is_complex() else torch.float64))
         by_walker = torch.cat(means, 1).transpose(0, 1)
         value = by_walker.mean(0)
-        if scores is not None:
-            value = (
-                value
-                + torch.cat(products, 1).mean(1)
-                - value.detach() * spread_over(scores.double().mean((1, 2)), value)
-            )
         parts = torch.view_as_real(by_walker.detach()) if value.is_complex() else by_walker.detach().unsqueeze(-1)
         stderr = mean_variance(parts, self.island).sum(-1).sqrt().nan_to_num(math.inf, math.inf)
+        if values.dtype == torch.bool:  # an event that was never seen, or always, may yet be that rare
+            floor = 1.5 / torch.as_tensor(self.ess).to(stderr).reshape(-1)
+            stderr = torch.where(stderr > 0, stderr, spread_over(floor, stderr))
         dtype, lead = torch.promote_types(values.dtype, points.dtype.to_real()), () if self.batch else 0
         return Estimate(
             value=value.to(dtype)[lead],

@@ -11,7 +11,7 @@ from torchgeowalk import verdict
 from torchgeowalk.calls import Call, require_memory
 from torchgeowalk.engine import Population
 from torchgeowalk.engine.draws import exact_draws
-from torchgeowalk.engine.probes import check_invariance, has_cliff
+from torchgeowalk.engine.probes import check_function, has_cliff
 from torchgeowalk.engine.start import hot_target
 from torchgeowalk.gradients.score import Score
 from torchgeowalk.kernels import Kernel
@@ -189,7 +189,7 @@ def _exact(call: Call, walkers: int, draws: int) -> Samples | None:
     if found.least < count:
         return None
     x = found.points.unflatten(1, (walkers, draws))
-    check_invariance(engine, target, x)
+    check_function(engine, target, x)
     island = torch.arange(walkers, device=x.device) * min(ISLANDS, walkers) // walkers
     points, zeros = x.movedim(2, 0), target.beta.new_zeros(draws, target.problems, walkers)
     engine.evaluations += count

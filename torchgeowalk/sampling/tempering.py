@@ -9,7 +9,7 @@ from torch import Tensor
 from torchgeowalk.engine import Engine, Path, Population
 from torchgeowalk.engine.choice import first_kernel, tune_step
 from torchgeowalk.engine.mixing import advance, report
-from torchgeowalk.engine.probes import check_invariance, rounding_noise
+from torchgeowalk.engine.probes import check_function, rounding_noise
 from torchgeowalk.engine.start import hot_population, hot_target
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.target import Reference, Target
@@ -73,7 +73,7 @@ def temper(
     """Walkers at the target, and the hot target that they started from."""
 
     def pick(x: Tensor) -> Kernel:
-        check_invariance(engine, target, x)
+        check_function(engine, target, x)
         return kernel or first_kernel(engine, target, x)
 
     hot = hot_target(target, init)
@@ -89,7 +89,7 @@ def temper(
     while stage < 5000 and engine.work < limit and not engine.out_of_time:
         if stage % 8 == 0 and rounding_noise(engine, population.target, population.state.point).min() > 0.5:
             break
-        if isinstance(hot.reference, Reference) and _has_strayed(population):
+        if target.function is not None and isinstance(hot.reference, Reference) and _has_strayed(population):
             # Dragging the walkers far across the reference law is slow; a wider one gets there in a few stages.
             moved = Reference.around(target.manifold, population.state.point.flatten(1, 2))
             hot = hot.but(reference=replace(moved, scale=30 * hot.reference.scale))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchgeowalk import verdict
 from torchgeowalk.engine import Engine, Population
 from torchgeowalk.engine.choice import choose, first_kernel, tune_step
-from torchgeowalk.engine.draws import select
+from torchgeowalk.engine.draws import exact_draws, select
 from torchgeowalk.engine.mixing import Watch, advance, settle
 from torchgeowalk.engine.probes import is_even, rounding_noise
 from torchgeowalk.kernels import GeodesicWalk, Kernel
@@ -28,6 +28,8 @@ class WarmUp:
     thin: int
     #: Reasons not to trust the run, which more draws would not remove.
     doubts: list[Doubt]
+    #: Far-flung points and minor peaks, and their energies above the walkers'. They tell a warm start of new mass.
+    lookouts: tuple[Tensor, Tensor] | None = None
 
 
 def warm_up(
@@ -44,13 +46,28 @@ def warm_up(
     forgot, population = once("settling", lambda: (settle(engine, population, folds), population))
     if not population.weighted:  # the walkers may since have gone where precision is worse
         doubts = _imprecision(engine, population)
+    peaks = population.state.point[:, 0]
     # The paper's walk runs as written, with nothing added.
     if not engine.out_of_time and not (isinstance(kernel, GeodesicWalk) and kernel.shaped is False):
         free = kernel is None
-        population, starved = once("modes", lambda: _add_crossings(engine, population, hot, init, ess, forgot, free))
+        population, starved, peaks = once(
+            "modes", lambda: _add_crossings(engine, population, hot, init, ess, forgot, free)
+        )
         doubts += starved
     population = once("choice", lambda: choose(engine, population, free=kernel is None))
-    return WarmUp(population, _freeze(engine, population), doubts)
+    thin = _freeze(engine, population)
+    if target.function is None:
+        return WarmUp(population, thin, doubts)
+    far = exact_draws(engine, hot.but(function=None), 32 if target.batch else 256, 1024)
+    x = torch.cat([peaks, far.spread(far.least)], 1)[:, None]
+    return WarmUp(population, thin, doubts, (x, _heights(engine, population, x)))
+
+
+def _heights(engine: Engine, population: Population, x: Tensor) -> Tensor:
+    state = population.state
+    energies = population.target.plain().evaluate(x, state.point[:, :1, :1]).energy
+    engine.evaluations += x.shape[2]
+    return (energies - state.energy.mean((1, 2), keepdim=True)).nan_to_num(math.inf, math.inf, math.inf)
 
 
 def resume(
@@ -80,6 +97,10 @@ def resume(
         return None
     population = replace(old, target=target, state=state)
     advance(engine, population, lambda _: (target, log_weights))
+    if earlier.lookouts is not None:
+        now = _heights(engine, population, earlier.lookouts[0])
+        if ((now < 8) & (now < earlier.lookouts[1] - 3)).any():
+            return None
     if target.region is not None:  # no weight can tell of room that the region has gained
         settle(engine, population, folds=2)
     engine.move(population, earlier.thin, compile=False)
@@ -97,7 +118,8 @@ def _imprecision(engine: Engine, population: Population) -> list[Doubt]:
 
 def _add_crossings(
     engine: Engine, population: Population, hot: Target, init: Tensor | None, ess: float, forgot: bool, free: bool
-) -> tuple[Population, list[Doubt]]:
+) -> tuple[Population, list[Doubt], Tensor]:
+    """The walkers with moves between their modes, any doubt about those, and the peaks ``(problems, k, *shape)``."""
     target, manifold = population.target, population.target.manifold
     even = is_even(engine, target, population.state.point)
     for crossing, suits in ((Flip(), even), (Redraw(), manifold.log_volume not in (None, math.inf))):
@@ -111,19 +133,19 @@ def _add_crossings(
     cover = manifold.cover()
     convex = target.function is None and (target.region is None or target.region.connected)
     if cover is None or target.batch or convex or cover.dim > 256 or not (free or isinstance(target.motion, Shaped)):
-        return population, []
+        return population, [], population.state.point[:, 0]
     count = population.size[1] * population.size[2]
     scouts = int(min(max(32 * min(count, 1024), 8 * min(ess, 30000)), 2**21 / manifold.size))
-    modes, missed = find_modes(engine, population, hot, init, scouts, even)
+    modes, missed, peaks = find_modes(engine, population, hot, init, scouts, even)
     if len(modes) == 1 or (forgot and not missed) or engine.out_of_time:
-        return population, []
+        return population, [], peaks[None]
     lifted = population
     if not isinstance(target.motion, Shaped):
         lifted = engine.populate(target, population.kernel.in_cover(), population.state.point)
     fitted = fit_modes(engine, lifted, modes)
     jump = fitted.jump()
     if jump.mixture.centers.shape[1] == 1 and not missed:
-        return population, []
+        return population, [], peaks[None]
     centers = (jump.mixture.mirrored() if even else jump.mixture).centers[0]
     crossings = (jump, *[Flip()] * even, *[kernel for kernel in population.crossings if kernel == Redraw()])
     population = replace(lifted, weighted=population.weighted, crossings=crossings, centers=centers[None])
@@ -132,7 +154,7 @@ def _add_crossings(
     settle(engine, population, folds=8)
     starved = fitted.starved(population.state.position.flatten(0, 2)[:: math.ceil(count / 4096)])
     message = f"{starved} modes hold almost no walkers, though they seem to have mass. Sample each in its own region."
-    return population, verdict.doubts((starved > 0, message))
+    return population, verdict.doubts((starved > 0, message)), peaks[None]
 
 
 def _acceptance(engine: Engine, population: Population, crossing: Kernel) -> float:

@@ -20,6 +20,9 @@ from torchgeowalk.volume.bridge import Bridge
 
 
 class FittedBridge(Bridge):
+    #: Whether a fair share of the mixture lies in the region. In a thin curved one, it does not.
+    fits = True
+
     def __init__(self, engine: Engine, target: Target, pilot: Samples, cover: Cover) -> None:
         super().__init__(engine)
         self.cover, self.pilot = cover, pilot.warm and pilot.warm.population
@@ -41,15 +44,18 @@ class FittedBridge(Bridge):
             mixture = Mixture.fit(cover, q)
         mixture = mixture.mirrored() if Flip() in crossings else mixture
         reference = FittedReference(mixture, Reference.around(self.target.manifold, self.points))
-        for _ in range(40):  # between many walls, a Gaussian of the region's own spread is nearly all outside
-            q, counts = reference.draw(random, self.target.problems, 1, 128)
-            rare = (counts & self.engine.evaluate(self.target, q, self.home).energy.isfinite()).float().mean(
-                (1, 2)
-            ) < 0.3
-            if not rare.any():
+        best, most = torch.ones_like(self.target.beta.flatten()), torch.zeros_like(self.target.beta.flatten())
+        for factor in (0.85**power for power in range(12)):
+            # Between many walls, a Gaussian of the region's own spread is nearly all outside.
+            trial = replace(reference, mixture=mixture.scaled(torch.full_like(best, factor)))
+            q, counts = trial.draw(random, self.target.problems, 1, 128)
+            inside = (counts & self.engine.evaluate(self.target, q, self.home).energy.isfinite()).to(best).mean((1, 2))
+            better = (most < 0.3) & (inside > most + 0.03 * (most > 0))
+            best, most = torch.where(better, factor, best), torch.where(better, inside, most)
+            if most.min() >= 0.3:
                 break
-            reference = replace(reference, mixture=reference.mixture.scaled(torch.where(rare, 0.85, 1).to(q.dtype)))
-        return reference
+        self.fits = bool(most.min() >= 0.15)
+        return replace(reference, mixture=mixture.scaled(best))
 
     def start(self, walkers: int) -> Population:
         engine, target, kernel = self.engine, self.target, self.kernel

@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 from torchgeowalk import checks, verdict
 from torchgeowalk.calls import resolve_space
 from torchgeowalk.functions import Function, call
+from torchgeowalk.gradients.score import log_mean_weight
 from torchgeowalk.sampling import Estimate, Samples, sample
 from torchgeowalk.volume.normalizer import normalise
 
@@ -55,12 +56,14 @@ class Gibbs(Distribution):
 
     @torch.no_grad()
     def _fingerprint(self, draws: Samples) -> Tensor:
-        x = (draws.points if self.batch else draws.points[None])[:, :32, 0]
+        x = (draws.points if self.batch else draws.points[None]).flatten(1, 2).to(draws.island.device)
         region = self.region and self.region.renewed(self.batch)
         if region is not None and not region.contains(x).all():
             return x.real.new_zeros(0)
-        levels = [region.levels(x).flatten()] if region is not None and region.has_levels else []
-        return torch.cat([self._unnormalised(x, x).flatten(), *levels])
+        levels = [region.levels(x[:, :32]).flatten()] if region is not None and region.has_levels else []
+        if draws.warm is not None and draws.warm.lookouts is not None:
+            x = torch.cat([x, draws.warm.lookouts[0][:, 0]], 1)
+        return torch.cat([self._unnormalised(x, x[:, :1]).flatten(), *levels]).nan_to_num()
 
     def log_normalizer(self) -> Tensor:
         """The current estimate, with its gradient."""
@@ -72,7 +75,7 @@ class Gibbs(Distribution):
             self._known, self._init = (estimate, draws, self._fingerprint(draws)), draws
         estimate, draws, _ = self._known
         scores = draws.scores()
-        return estimate.value if scores is None else estimate.value + scores.mean((1, 2)).view_as(estimate.value)
+        return estimate.value if scores is None else estimate.value + log_mean_weight(scores).view_as(estimate.value)
 
     def log_prob(self, value: Any) -> Tensor:
         """The normalised log density at points ``(..., *batch_shape, *shape)``; ``-inf`` outside the region."""

@@ -1,4 +1,4 @@
-"""The bridge for a manifold with no cover: from the target down to a tiny Gaussian around one of its points.
+"""The bridge where no Gaussian can be fitted: from the target down to a tiny one around one of its points.
 
 The manifold is flat across that Gaussian to a part in ten thousand, so its normaliser is known. Going this way keeps
 the weights bounded; going outwards, their tails are too heavy to average.
@@ -10,6 +10,9 @@ from dataclasses import replace
 import torch
 
 from torchgeowalk.engine import Engine, Population, take
+from torchgeowalk.engine.choice import tune_step
+from torchgeowalk.kernels import GeodesicWalk
+from torchgeowalk.manifolds import Euclidean
 from torchgeowalk.sampling import Samples
 from torchgeowalk.target import HOT, Target
 from torchgeowalk.target.reference import Bump, Unnormalised
@@ -23,15 +26,19 @@ class NarrowingBridge(Bridge):
         super().__init__(engine)
         assert pilot.warm is not None
         self.warm, manifold = pilot.warm, target.manifold
-        state, step = self.warm.population.state, self.warm.population.tuning["step"]
+        state = self.warm.population.state
+        walkers = engine.populate(target, GeodesicWalk(), state.point)
+        tune_step(engine, walkers)
+        # A walk's step is short against the curvature, the density and the region. Flat space needs no margin.
+        step = walkers.tuning["step"] * (1 if isinstance(manifold, Euclidean) else 0.01)
         home = take(state.point.flatten(1, 2)[:, None], state.energy.flatten(1).argmin(-1).view(-1, 1, 1))
         # How far the coordinates move for a unit step along each tangent axis.
         basis = torch.eye(manifold.noise_size, dtype=step.dtype, device=step.device).expand(len(home), 1, -1, -1)
         frame = manifold.gaussian(home.expand(*basis.shape[:3], *manifold.shape), basis)
         axes, stretches, _ = torch.linalg.svd(manifold.flatten(frame), full_matrices=False)
         axes, stretches = axes[..., : manifold.dim], stretches[..., None, : manifold.dim]
-        width = 0.01 * step.unsqueeze(-1) * stretches[..., -1:]
-        z = engine.random.normal(len(home), 1, 2**14 // len(home) + 256, manifold.dim)
+        width = step.unsqueeze(-1) * stretches[..., -1:]
+        z = engine.random.normal(len(home), 1, 2**16 // len(home) + 1024, manifold.dim)
         x = manifold.walk(home.expand(*z.shape[:3], *manifold.shape), (z * width / stretches) @ axes.mT)[0]
         inside = engine.evaluate(target, x, home).energy.isfinite().double().mean(-1)
         self.log_bump = (math.sqrt(2 * math.pi) * width / stretches).log().sum((-1, -2)) + inside.log()

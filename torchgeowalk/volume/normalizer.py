@@ -11,7 +11,7 @@ from torchgeowalk import checks, verdict
 from torchgeowalk.calls import Call, open_call
 from torchgeowalk.engine import Population
 from torchgeowalk.functions import Function
-from torchgeowalk.gradients.score import Score
+from torchgeowalk.gradients.score import Score, log_mean_weight
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.sampling import Estimate, Samples
 from torchgeowalk.sampling.diagnostics import mean_variance
@@ -101,7 +101,7 @@ def normalise(
         ):
             ess = min(effort / goal**2, 2**22 / target.manifold.size)
             pilot = run(call, replace(request, ess=ess, draws=None, warm=pilot.warm))
-        bridge = FittedBridge(call.engine, target, pilot, cover) if cover else NarrowingBridge(call.engine, target, pilot)
+        bridge = _bridge(call, pilot)
         log_masses, doubts = _estimate(call, bridge, pilot, goal * math.sqrt(call.team.size), stderr is not None)
         log_masses, pilot = call.team.concatenate(log_masses, -1), combine(call, pilot)
         doubts = verdict.gathered(call.team, doubts)
@@ -116,7 +116,7 @@ def normalise(
         ),
     )
     scores, lead = pilot.scores(), () if batch else 0
-    value = value.to(target.beta.dtype) if scores is None else (value + scores.mean((1, 2))).to(target.beta.dtype)
+    value = value.to(target.beta.dtype) if scores is None else (value + log_mean_weight(scores)).to(target.beta.dtype)
     return Estimate(
         value=value[lead],
         stderr=error.to(value.dtype)[lead],
@@ -128,6 +128,14 @@ def normalise(
     ), pilot
 
 
+def _bridge(call: Call, pilot: Samples) -> Bridge:
+    manifold = call.target.manifold
+    fitted = (cover := manifold.cover()) and FittedBridge(call.engine, call.target, pilot, cover)
+    narrows = not fitted or not (fitted.fits or manifold.quotient or pilot.warm is None)
+    # Estimates of Z and of 1 / Z cannot be pooled, so all ranks go the same way.
+    return NarrowingBridge(call.engine, call.target, pilot) if all(call.team.gather(narrows)) or not fitted else fitted
+
+
 def _combine(log_masses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The log of the islands' mean, its standard error, and the share of the islands that count in it."""
     islands = log_masses.shape[-1]
@@ -136,7 +144,9 @@ def _combine(log_masses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return value, (variance / islands).sqrt(), 1 / (1 + variance)
 
 
-def _estimate(call: Call, bridge: Bridge, pilot: Samples, goal: float, required: bool) -> tuple[Tensor, list[verdict.Doubt]]:
+def _estimate(
+    call: Call, bridge: Bridge, pilot: Samples, goal: float, required: bool
+) -> tuple[Tensor, list[verdict.Doubt]]:
     """The log estimates ``(problems, islands)`` of as many islands, and as large ones, as the goal needs."""
     engine, target, journal = call.engine, call.target, call.engine.journal
     limit = engine.work + (3600 if required else 60)
@@ -162,7 +172,9 @@ def _estimate(call: Call, bridge: Bridge, pilot: Samples, goal: float, required:
             walkers, rounds = larger, []
         journal.mark("rounds", (walkers, rounds), always=True)
     pieces = "Walkers did not reach all of the target: it may have separate pieces. Measure each in its own region."
-    doubts = verdict.doubts((engine.out_of_time, "max_seconds ran out."), (not bridge.backwards and _strays(pilot, population), pieces))
+    doubts = verdict.doubts(
+        (engine.out_of_time, "max_seconds ran out."), (not bridge.backwards and _strays(pilot, population), pieces)
+    )
     return torch.cat(rounds, -1), doubts
 
 
