@@ -51,7 +51,7 @@ def call(name: str, function: Function, x: Tensor, ndim: int, batch: int | None 
     points = x.reshape(-1, *shape) if batch is None else x.reshape(batch, -1, *shape)
     rows = points.shape[: points.ndim - ndim]
     try:
-        values = function(points.clone())
+        values = function(points.clone(memory_format=torch.contiguous_format))
     except RuntimeError as error:
         if "dtype" in str(error) or "scalar type" in str(error):
             error.add_note(f"{name} was given points of {x.dtype}. To match its tensors, pass dtype= to the call.")

@@ -1,5 +1,6 @@
 """Two ranks beside one, the cost of checkpoints, and memory over a million steps."""
 
+import functools
 import multiprocessing
 import tempfile
 from collections.abc import Iterator
@@ -45,9 +46,8 @@ def run(options: Options) -> Iterator[Row]:
             times: dict[bool, list[float]] = {False: [], True: []}
             for index in range(6):
                 path = Path(folder, f"{index}.pt") if index % 2 else None
-                times[bool(path)].append(
-                    timed(lambda: gw.sample(SPACE, LOG_PROB, draws=500, thin=25, seed=0, checkpoint=path))[0]
-                )
+                call = functools.partial(gw.sample, SPACE, LOG_PROB, draws=250, thin=25, seed=0, checkpoint=path)
+                times[bool(path)].append(timed(call)[0])
             yield Row(name, "s", min(times[True]), {"without": min(times[False])}, 1 / 1.02, lower_is_better=True)
     if options.wants(name := "memory over a million steps"):
         process, sizes, calls = psutil.Process(), [], [0]

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 import numpy
+import threadpoolctl
 import torch
 
 import torchgeowalk as gw
@@ -22,6 +23,7 @@ from benchmarks.harness import Options, Row, timed
 from benchmarks.minimisers import PEERS, Judge, Over
 from benchmarks.objectives import Problem
 
+BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
 SEEDS = 10
 #: Seconds for one run of ours: on a problem with a target, and on the others.
 OUR_LIMIT, UNTUNED_LIMIT = 60, 8
@@ -56,7 +58,8 @@ def _anneal(problem: Problem, seed: int, **options: Any) -> tuple[float, int, bo
 
 def _peer(name: str, problem: Problem, seeds: int, allowance: float) -> Spent:
     def attempt(judge: Judge, seed: int) -> None:
-        with contextlib.suppress(Over), numpy.errstate(all="ignore"):
+        # The objective keeps both cores. Idle BLAS threads would fight it for them, and slow SciPy twentyfold.
+        with contextlib.suppress(Over), numpy.errstate(all="ignore"), BLAS.limit(limits=1):
             PEERS[name][0](judge, numpy.random.default_rng(seed))
 
     attempt(Judge(problem, 0.02), 0)  # untimed, for imports and caches

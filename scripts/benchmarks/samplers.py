@@ -1,4 +1,4 @@
-"""The peers' samplers. Each returns its seconds and its draws ``(chains, draws, *shape)``, warm-up left out of those."""
+"""The peers' samplers. Their draws are ``(chains, draws, *shape)``, without those of warm-up."""
 
 import multiprocessing
 import time

@@ -171,7 +171,10 @@ HOPSY = [
 
 
 def cone_row(name: str, problem: Problem, ess: float, options: Options) -> Row:
-    ours = timed(lambda: problem.sample(options.device, ess=ess, walkers=1024))
+    eager = timed(lambda: problem.sample(options.device, ess=ess / 3))
+    problem.sample(options.device, ess=ess, compile=True)
+    ours = timed(lambda: problem.sample(options.device, ess=ess, compile=True))
+    name += f", compiled (with defaults, {problem.judge(eager[1].points.cpu().numpy())[0] / eager[0]:,.0f})"
     pilot = ours[1].points[:, -32:].flatten(0, 1).double().cpu().numpy()
     peers = {
         f"hopsy {kind}": samplers.on_both_cores(
@@ -199,7 +202,8 @@ def calibration_row(name: str, scores: list[tuple[gw.Estimate, Any]]) -> Row:
         low, high = estimate.interval()
         covered += bool(((low < truth) & (truth < high)).flatten()[0])
         worst = max(worst, estimate.converged * float(laws.errors(estimate, truth).abs().flatten()[0]))
-    note = f"{len(scores)} runs, {sum(not e.converged for e, _ in scores)} unconverged, the worst {worst:.1f} standard errors off"
+    note = f"{len(scores)} runs, {sum(not e.converged for e, _ in scores)} unconverged"
+    note += f", the worst {worst:.1f} standard errors off"
     return Row(
         name,
         "% covered",
@@ -219,7 +223,8 @@ def dimension_row(name: str, options: Options) -> Row:
         times.append(1e6 * seconds / draws.ess)
         correct &= bool(laws.errors(draws.mean(statistic), truth).abs() < 4)
     powers = [numpy.polyfit(numpy.log(sizes), numpy.log(values), 1)[0] for values in (costs, times)]
-    note = f"evaluations {numpy.round(costs)} and microseconds {numpy.round(times)} for each effective sample; time grows as n^{powers[1]:.2f}"
+    note = f"evaluations {numpy.round(costs)} and microseconds {numpy.round(times)}"
+    note += f" for each effective sample; time grows as n^{powers[1]:.2f}"
     return Row(name, "is the power of n in evaluations", powers[0], {}, correct=correct, note=note)
 
 

@@ -37,13 +37,14 @@ def timed_row(name: str) -> Row:
 
 
 def polytope_row(name: str, walls: numpy.ndarray, bounds: numpy.ndarray, truth: float) -> Row:
-    """We are asked for the error that hopsy states for itself."""
+    """We get the error that hopsy states for itself. It starts a pool at each stage, so one process is best."""
     import hopsy
 
-    theirs, (value, error) = timed(lambda: hopsy.estimate_polytope_log_volume(hopsy.Problem(walls, bounds), n_procs=2))
+    theirs, (value, error) = timed(lambda: hopsy.estimate_polytope_log_volume(hopsy.Problem(walls, bounds), n_procs=1))
     region = gw.Polytope(gw.Euclidean(walls.shape[1]), walls, bounds)
     seconds, estimate = timed(lambda: gw.log_volume(region, stderr=float(error), seed=0))
-    note = f"errors: ours {float(estimate) - truth:+.3f} ± {estimate.stderr:.3f}, hopsy's {value - truth:+.3f} ± {error:.3f}"
+    note = f"errors: ours {float(estimate) - truth:+.3f} ± {estimate.stderr:.3f}"
+    note += f", hopsy's {value - truth:+.3f} ± {error:.3f}"
     return Row(name, "s", seconds, {"hopsy": theirs}, 2.0, True, abs(float(laws.errors(estimate, truth))) < 3, note)
 
 

@@ -75,7 +75,7 @@ def sphere_row(name: str, n: int, walkers: int, steps: int, device: str) -> Row:
 def rotation_row(name: str, walkers: int, steps: int, device: str) -> Row:
     rate, mean = ours(gw.SpecialOrthogonal(10), 0.25, walkers, steps, compile=True, device=device)
     manifold = geoopt.EuclideanStiefelExact()
-    start = gw.sample(gw.SpecialOrthogonal(10), tilt, walkers=walkers, draws=1, seed=1, device=device).points[:, 0]
+    start = gw.sample(gw.SpecialOrthogonal(10), tilt, walkers=walkers, draws=8, seed=1, device=device).points[:, 0]
 
     def walk() -> Tensor:
         x = start

@@ -226,3 +226,22 @@ def test_a_large_objective_is_called_in_small_batches():
 def test_bad_input(options, error, message):
     with pytest.raises(error, match=message):
         gw.anneal(**{"space": SPHERE, "objective": height, **options})
+
+
+@pytest.mark.parametrize("penalty", [1e3, 1e6])
+def test_limits_written_as_a_penalty(penalty):
+    def hand(angles):
+        return torch.stack([angles.cumsum(-1).cos().sum(-1), angles.cumsum(-1).sin().sum(-1)], -1)
+
+    for goal in hand(2 * torch.rand(6, 6, generator=torch.Generator().manual_seed(0), device="cpu") - 1).to(
+        torch.get_default_device()
+    ):
+        best = gw.anneal(
+            gw.Torus(6), lambda q, goal=goal: (hand(q) - goal).norm(dim=-1) + penalty * (q.abs() > 1.2).any(-1), seed=0
+        )
+        assert best.value < 1e-5
+
+
+def test_a_few_islands_on_a_small_budget_vouch_for_nothing():
+    with pytest.warns(gw.ConvergenceWarning, match="max_evaluations"):
+        assert not gw.anneal(gw.Sphere(5), lambda x: (9 * x).cos().sum(-1), max_evaluations=200, seed=0).converged

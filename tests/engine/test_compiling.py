@@ -32,7 +32,7 @@ def test_a_function_that_cannot_be_traced():
 
 
 def test_with_no_compiler(tmp_path):
-    code = "import torchgeowalk as gw; assert gw.sample(gw.Sphere(3), lambda x: 5 * x[:, 2], compile=True, seed=0).converged"
+    code = "import torchgeowalk as gw; assert gw.sample(gw.Sphere(3), lambda x: x[:, 2], compile=True).converged"
     environment = {**os.environ, "CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
     assert "runs eagerly" in result.stderr

@@ -65,7 +65,9 @@ def setting(manifold, kernel, shaped, kind, dtype, device, step=0.2):
     x = home.to(device).expand(1, 2, 4, *manifold.shape).contiguous()
     state = target.evaluate(motion.lift(x, random), x, kernel.uses_gradient)
     tuning = kernel.start(target, step * beta) | {"leaps": 2, "tries": 2, "chosen": True}
-    tuning = kernel.plan(target, tuning)
+    tuning = kernel.plan(target, tuning | {"step": torch.tensor(step)}) | {
+        "step": tuning["step"]
+    }  # planning may read it
     return target, state, tuning, lambda: tuple(part[0] for part in kernel.noise(target, tuning, random, 1, 1, 2, 4))
 
 

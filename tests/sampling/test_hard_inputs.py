@@ -5,6 +5,7 @@ import math
 import laws
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from laws import assert_right
 
@@ -226,3 +227,40 @@ def test_seeds():
         torch.manual_seed(5)
         runs.append(gw.sample(S2, tilted).points)
     assert torch.equal(*runs) and not torch.equal(runs[0][:, 0], gw.sample(S2, tilted).points[:, 0])
+
+
+def test_a_spike_inside_a_broad_mode():
+    def log_prob(x):
+        square = x.square().sum(-1)
+        return torch.logaddexp(-square / 2, -square / 0.02 - 10 * math.log(0.1))
+
+    inner = scipy.stats.chi.cdf([0.6, 6], 10).mean()
+    assert_right(gw.sample(gw.Euclidean(10), log_prob, seed=0).mean(lambda x: x.norm(dim=-1) < 0.6), inner)
+
+
+def test_a_ring_of_maxima_on_the_boundary():
+    truth = laws.expectation(lambda t: t, lambda t: -3 * t, math.cos(2), 1)
+    assert_right(gw.sample(gw.Ball(S2, [0, 0, 1], 2), lambda x: -3 * x[:, 2], seed=0).mean(height), truth)
+
+
+def test_a_region_far_from_the_origin():
+    center = torch.tensor([500.0, 200, 30])
+    draws = gw.sample(gw.Sublevel(gw.Euclidean(3), lambda x: (x - center).norm(dim=-1), 5), seed=0)
+    assert_right(draws.mean(lambda x: (x - center).square().sum(-1)), 15)
+    assert draws.evaluations < 2e6
+
+
+@pytest.mark.parametrize("call", [gw.sample, gw.anneal, gw.log_normalizer])
+def test_a_function_that_mixes_its_points(call):
+    with pytest.raises(ValueError, match="other points in the batch"):
+        call(S2, lambda x: x[:, 0] + (x - 1).norm(), seed=0)
+
+
+def test_a_random_log_prob():
+    with pytest.raises(ValueError, match="two values"):
+        gw.sample(S2, lambda x: x[:, 0] + torch.randn(len(x)), seed=0)
+
+
+def test_an_event_that_is_never_seen_has_an_error_bar():
+    rare = gw.sample(S2, tilted, seed=0).mean(lambda x: x[:, 2] < 0.75)
+    assert rare.value == 0 and rare.interval()[1] > math.exp(-12.5)

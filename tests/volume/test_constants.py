@@ -73,3 +73,8 @@ def test_infinite_volume_and_bad_options():
 def test_an_error_that_is_not_reached_is_reported():
     with pytest.warns(gw.ConvergenceWarning, match="max_seconds"):
         assert not volumes.estimate(volumes.simplex, torch.float32, stderr=1e-5, max_seconds=0.5)[0].converged
+
+
+def test_a_thin_shell():
+    shell = gw.Sublevel(gw.Euclidean(3), lambda x: (x.norm(dim=-1) - 1).abs(), 0.03)
+    assert_right(gw.log_volume(shell, stderr=0.1, seed=0), math.log(4 / 3 * math.pi * (1.03**3 - 0.97**3)))

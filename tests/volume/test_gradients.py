@@ -145,3 +145,43 @@ def test_a_batch_of_gibbs_laws():
     assert torch.allclose(
         law.log_prob(NORTH), (kappa / (2 * math.pi * -torch.expm1(-2 * kappa))).log()[:, 0], atol=4 * 0.05
     )
+
+
+def test_second_derivatives():
+    def slope(kappa, seed):
+        value = gw.log_normalizer(S2, lambda x: kappa * x[:, 2], seed=seed).value
+        return torch.autograd.grad(value, kappa, create_graph=True)[0]
+
+    assert_gradient(slope, 5.0, 1 / 25 - 1 / math.sinh(5) ** 2, 0.003)
+
+
+@pytest.mark.parametrize("call", ["sample", "anneal"])
+def test_second_derivatives_that_are_not_known_refuse(call):
+    radius = torch.tensor(0.5, requires_grad=True)
+    cap = gw.Ball(S2, NORTH, radius)
+    value = (
+        gw.sample(cap, seed=0).mean().value[2] if call == "sample" else gw.anneal(cap, lambda x: x[:, 0], seed=0).value
+    )
+    with pytest.raises(ValueError, match="first derivatives"):
+        torch.autograd.grad(value, radius, create_graph=True)
+
+
+@pytest.mark.parametrize("call", ["sample", "anneal"])
+def test_a_parameter_of_the_manifold_refuses(call):
+    length = torch.tensor(2.0, requires_grad=True)
+    circle = gw.LevelSet(lambda x: x.square().sum(-1) - length**2, 2)
+    value = (
+        gw.sample(circle, seed=0).mean().value[0]
+        if call == "sample"
+        else gw.anneal(circle, lambda x: x[:, 0], seed=0).value
+    )
+    with pytest.raises(ValueError, match="constraint or metric"):
+        value.backward()
+
+
+def test_gibbs_notices_a_mode_that_gains_mass():
+    odds = torch.tensor(-30.0)
+    law = gw.Gibbs(S2, lambda x: torch.logaddexp(200 * x[:, 2], odds + 200 * x[:, 0]), seed=0)
+    for value in (-30, -20, -10, -5, 0, 5):
+        odds.fill_(value)
+        assert law.log_prob(NORTH) == pytest.approx(math.log(100 / math.pi) - math.log1p(math.exp(value)), abs=0.15)

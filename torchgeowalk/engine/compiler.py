@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 # Estimated seconds of eager work, from counts alone. A cold compile takes some 20 s, and usually halves the work.
 _REPAYS = 60.0
@@ -24,6 +24,13 @@ def _compiled(function: Callable[..., Any], graphs: bool) -> Callable[..., Any]:
         return tree_map_only(torch.Tensor, torch.clone, compiled(*arguments))  # the next replay overwrites its outputs
 
     return replayed
+
+
+def _signature(argument: Any) -> Any:
+    """Enough to tell apart the calls of one run that need graphs of their own. It is on the hot path."""
+    if isinstance(argument, tuple):
+        return tuple([getattr(part, "shape", None) for part in argument])
+    return getattr(argument, "shape", None) or type(argument)
 
 
 class Compiler:
@@ -58,7 +65,7 @@ class Compiler:
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if not self.active:
             return function(*arguments)
-        key = (function, *[getattr(leaf, "shape", type(leaf)) for leaf in tree_leaves(arguments)])
+        key = (function, *map(_signature, arguments))
         if key in self.traced:
             # A function that keeps a count in Python would otherwise be compiled again at every call.
             with torch.compiler.set_stance("eager_on_recompile"):

@@ -27,10 +27,12 @@ FUSED = 8
 
 def _steps(kernel: Kernel, target: Target, state: State, tuning: Tuning, noise: Noise) -> tuple[State, Info]:
     total: Any = 0
+    divergent = None
     for index in range(len(noise[0])):
         state, info = kernel.step(target, state, tuning, tuple(part[index] for part in noise))
         total = total + info.acceptance.to(target.beta.dtype)
-    return state, Info(total)
+        divergent = info.divergent  # only dynamics diverge, and their steps are not fused
+    return state, Info(total, divergent)
 
 
 class Engine:
@@ -126,10 +128,12 @@ class Engine:
         jit = self.compiler if compile else lambda function: function
         accepted, divergent, taken = torch.zeros_like(state.energy), None, 0
         crossed, interval = 0, 1 if kernel.uses_gradient else max(FUSED, target.manifold.dim)
+        whole = compile and not kernel.compiles_in_pieces(tuning)
+        fused = FUSED if whole and not (tune or kernel.uses_gradient) else 1
         while taken < steps:
-            count = FUSED if compile and not (tune or kernel.compiles_in_pieces) and steps - taken >= FUSED else 1
+            count = fused if steps - taken >= fused else 1
             noise = kernel.noise(target, tuning, self.random, count, *size)
-            if compile and not kernel.compiles_in_pieces:
+            if whole:
                 state, info = jit(_steps)(kernel, target, state, tuning, noise)
             else:
                 state, info = kernel.step(target, state, tuning, tuple(part[0] for part in noise), jit)

@@ -41,8 +41,6 @@ class Kernel:
     #: Whether to move in the manifold's cover, with a shape learned from the population. ``None``: where that suits.
     shaped: bool | None = False
     uses_gradient = False
-    #: Whether ``step`` compiles its own pieces with ``jit``, because its loop is too long or variable to unroll.
-    compiles_in_pieces = False
     #: The acceptance that tuning aims for, and how strongly the step responds to missing it.
     aim, gain = 0.3, 1.0
 
@@ -66,6 +64,10 @@ class Kernel:
     def variants(self, tuning: Tuning) -> list[Tuning]:
         """Neighbouring tunings that are worth a trial."""
         return []
+
+    def compiles_in_pieces(self, tuning: Tuning) -> bool:
+        """Whether ``step`` compiles its own pieces with ``jit``, because its loop is too long to unroll."""
+        return False
 
     def cost(self, tuning: Tuning) -> int:
         """Evaluations for each walker and step."""

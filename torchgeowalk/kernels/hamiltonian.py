@@ -35,14 +35,14 @@ class Hamiltonian(Kernel):
     """
 
     shaped: bool | None = None
-    uses_gradient = compiles_in_pieces = True
+    uses_gradient = True
     aim, gain = 0.82, 0.4
 
     def start(self, target: Target, step: Tensor) -> Tuning:
         return {"step": step, "leaps": 3, "chosen": False, "table": None}
 
     def plan(self, target: Target, tuning: Tuning) -> Tuning:
-        tuning = {**tuning, "table": billiard_table(target)}
+        tuning = {**tuning, "table": billiard_table(target, tuning["step"])}
         if isinstance(target.motion, Shaped) and not tuning["chosen"]:
             # In units of the target's spread, a quarter of an oscillation gives an independent point.
             tuning["leaps"] = min(math.ceil(1.6 / float(tuning["step"].quantile(0.3))), 24)
@@ -52,6 +52,9 @@ class Hamiltonian(Kernel):
         leaps = tuning["leaps"]
         counts = {min(max(leaps + 1, leaps * 3 // 2), MOST_LEAPS), max(1, leaps * 2 // 3)} - {leaps}
         return [{**tuning, "leaps": count, "chosen": True} for count in sorted(counts, reverse=True)]
+
+    def compiles_in_pieces(self, tuning: Tuning) -> bool:
+        return tuning["leaps"] > 6 or tuning["table"] is not None
 
     def cost(self, tuning: Tuning) -> int:
         return tuning["leaps"]

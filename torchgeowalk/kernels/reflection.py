@@ -10,6 +10,9 @@ from torchgeowalk.functions import value_and_gradient
 from torchgeowalk.kernels.base import Jit
 from torchgeowalk.target import Shaped, Target, spread_over
 
+#: Bounces in one compiled call.
+_GROUP = 4
+
 
 class Table(NamedTuple):
     """A billiard table ``A q <= b``, with the effect of a bounce off each wall on (velocity, A velocity)."""
@@ -20,7 +23,7 @@ class Table(NamedTuple):
     bounces: int
 
 
-def billiard_table(target: Target) -> Table | None:
+def billiard_table(target: Target, step: Tensor) -> Table | None:
     motion = target.motion
     walls = target.region.walls() if target.region is not None and isinstance(motion, Shaped) else None
     if walls is None or not isinstance(motion, Shaped) or target.problems * len(walls[0]) ** 2 > 2**26:
@@ -29,7 +32,9 @@ def billiard_table(target: Target) -> Table | None:
     pushes = motion.sharp(normals.expand(target.problems, 1, -1, -1)).squeeze(1)
     lengths = (pushes * normals).sum(-1, keepdim=True).clamp_min(1e-30)
     rebounds = 2 * torch.cat([pushes, pushes @ normals.mT], -1) / lengths
-    return Table(normals, offsets, rebounds.flatten(0, 1), min(4 + min(normals.shape) // 2, 24))
+    # In units of the region's spread, a path meets some 0.4 walls for each dimension. Leave room for the longest.
+    most = 2 + 0.9 * min(normals.shape) * float(step.median())
+    return Table(normals, offsets, rebounds.flatten(0, 1), _GROUP * min(math.ceil(most / _GROUP), 8))
 
 
 def bounce(table: Table, position: Tensor, velocity: Tensor, left: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -46,13 +51,18 @@ def bounce(table: Table, position: Tensor, velocity: Tensor, left: Tensor) -> tu
     return torch.addcmul(position, velocity, time), reflected, left - time
 
 
+def _bounces(table: Table, *flight: Tensor) -> tuple[Tensor, ...]:
+    for _ in range(_GROUP):
+        flight = bounce(table, *flight)
+    return flight
+
+
 def billiard(table: Table, q: Tensor, v: Tensor, time: Tensor, jit: Jit) -> tuple[Tensor, Tensor, Tensor]:
     """Exact reflections. A path with too many fails, and so would its reverse: the last result is 0 or ``-inf``."""
     position = torch.cat([q, q @ table.normals.mT - table.offsets], -1)
     velocity, left = torch.cat([v, v @ table.normals.mT], -1), time.unsqueeze(-1)
-    step = jit(bounce)
-    for _ in range(table.bounces):
-        position, velocity, left = step(table, position, velocity, left)
+    for _ in range(table.bounces // _GROUP):
+        position, velocity, left = jit(_bounces)(table, position, velocity, left)
     n = q.shape[-1]
     return position[..., :n].contiguous(), velocity[..., :n], (left.squeeze(-1) == 0).to(q.dtype).log()
 

@@ -122,4 +122,4 @@ class FrameCover(Cover):
             square = (vector * vector).sum(-1, keepdim=True)
             done.append(vector * square.rsqrt())
             logs.append(square)
-        return torch.stack(done, -1), 0.5 * torch.cat(logs, -1).log().sum(-1)
+        return torch.stack(done, -2).mT, 0.5 * torch.cat(logs, -1).log().sum(-1)

@@ -137,6 +137,7 @@ class Chains:
 
 
 def _grown(kept: Tensor, more: int, device: torch.device) -> Tensor:
-    grown = kept.new_zeros(len(kept) + more, *kept.shape[1:], device=device)
+    # In memory each walker's draws are together, as the result has them, which saves a copy of them all.
+    grown = kept.new_zeros(*kept.shape[1:3], len(kept) + more, *kept.shape[3:], device=device).movedim(2, 0)
     grown[: len(kept)] = kept
     return grown

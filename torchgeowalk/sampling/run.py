@@ -19,7 +19,7 @@ from torchgeowalk.sampling.chains import Chains
 from torchgeowalk.sampling.diagnostics import Diagnosis, diagnose
 from torchgeowalk.sampling.results import Samples
 from torchgeowalk.sampling.warm_up import WarmUp, resume, warm_up
-from torchgeowalk.target import Shaped
+from torchgeowalk.target import Shaped, Target
 
 ISLANDS = 32
 
@@ -44,7 +44,7 @@ def run(call: Call, request: Request) -> Samples:
     if target.function is None and target.region is None and manifold.log_volume == math.inf:
         raise ValueError(f"{manifold} has infinite volume, so no uniform law. Give a log_prob or a bounded region.")
     ess = request.ess and request.ess / call.team.size
-    walkers = call.walkers or _default_walkers(manifold.size, target.problems, ess)
+    walkers = call.walkers or _default_walkers(target, ess)
     goal = ess or (4000 if target.batch is None else min(4000, max(400, 4 * walkers)))
     numbers = call.team.size * target.problems * (walkers * draws if draws else 2 * goal) * (manifold.size + 1)
     asked = f"walkers={walkers} with draws={draws}" if draws else f"ess={goal:g}"
@@ -106,9 +106,10 @@ def _doubts(chains: Chains, diagnosis: Diagnosis, goal: float) -> list[verdict.D
     )
 
 
-def _default_walkers(size: int, problems: int, ess: float | None) -> int:
+def _default_walkers(target: Target, ess: float | None) -> int:
     """Enough to fill the vector units and to learn a shape, and more when a long run will repay their warm-up."""
-    wanted = min(max(1024, (ess or 0) / 64), 8192, max(512, 2**18 / size), max(64, 4 * size, 2**16 / problems))
+    size = target.manifold.size
+    wanted = min(max(1024, (ess or 0) / 64), 8192, max(512, 2**18 / size), max(64, 4 * size, 2**16 / target.problems))
     return 2 ** int(math.log2(wanted))
 
 

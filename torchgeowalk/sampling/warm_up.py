@@ -122,6 +122,10 @@ def _add_crossings(
     """The walkers with moves between their modes, any doubt about those, and the peaks ``(problems, k, *shape)``."""
     target, manifold = population.target, population.target.manifold
     even = is_even(engine, target, population.state.point)
+    if even and forgot:  # in time, but perhaps far more slowly than all else
+        watch = Watch(population, features=128)
+        engine.move(population, population.steps, compile=False)
+        forgot = bool(watch.memories().amax(-1).median() < 0.65)
     for crossing, suits in ((Flip(), even), (Redraw(), manifold.log_volume not in (None, math.inf))):
         if forgot or not suits or _acceptance(engine, population, crossing) < 0.03:
             continue

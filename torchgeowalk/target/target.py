@@ -115,9 +115,11 @@ class Target:
         lifted = not isinstance(self.motion, Geodesics)
         inside = None
         if fallback is not None and (wild or lifted or self.region is not None or not self.manifold.compact):
-            inside = self.inside(x.detach())
-            if isinstance(base, Tensor):
-                inside = inside & base.isfinite()
+            if self.region is None and self.manifold.compact and isinstance(base, Tensor):
+                inside = base.isfinite()  # which vouches for the point, and saves a pass over it
+            else:
+                inside = self.inside(x.detach())
+                inside = inside & base.isfinite() if isinstance(base, Tensor) else inside
         safe = x if inside is None or fallback is None else torch.where(spread_over(inside, x), x, fallback)
         if self.function is None:
             energy = self.beta.new_zeros(q.shape[:3])
