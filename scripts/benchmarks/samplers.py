@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy
+import threadpoolctl
 from numpy import ndarray
 
 from benchmarks.harness import timed
@@ -14,7 +15,7 @@ from benchmarks.harness import timed
 
 def on_both_cores(chain: Callable[..., tuple[float, ndarray]], *arguments: Any) -> tuple[float, ndarray]:
     """One chain in each of two processes. Starting them is not counted."""
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), threadpoolctl.threadpool_limits, (1,)) as pool:
         results = [future.result() for future in [pool.submit(chain, seed, *arguments) for seed in range(2)]]
     return max(seconds for seconds, _ in results), numpy.stack([draws for _, draws in results])
 
@@ -102,9 +103,10 @@ def hopsy_chain(
     chain, random = hopsy.MarkovChain(problem, getattr(hopsy, kind), numpy.zeros(n)), hopsy.RandomNumberGenerator(seed)
     if step:
         chain.proposal.stepsize = step
-    trial = timed(lambda: hopsy.sample(chain, random, n_samples=20, thinning=100))[0]
+    trial = timed(lambda: hopsy.sample(chain, random, n_samples=500, thinning=100))[0]
+    # So many draws that their count does not limit the ESS.
     elapsed, (_, draws) = timed(
-        lambda: hopsy.sample(chain, random, n_samples=2000, thinning=max(1, round(seconds / trial)))
+        lambda: hopsy.sample(chain, random, n_samples=50_000, thinning=max(1, round(seconds / trial)))
     )
     y = draws[0] @ root.T + center
     return elapsed, y / numpy.linalg.norm(y, axis=-1, keepdims=True)

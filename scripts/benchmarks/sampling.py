@@ -89,8 +89,8 @@ def ordered_cone() -> Problem:
 
 SMOOTH = {
     "Bingham on S^9": (lambda: bingham(10, 30, 0.53510, 1e-5), 2e6),
-    "Bingham on S^49": (lambda: bingham(50, 300, 0.6100, 1e-4), 4e5),
-    "matrix Fisher on Stiefel(20, 4)": (fisher, 2e5),
+    "Bingham on S^49": (lambda: bingham(50, 300, 0.6100, 1e-4), 6e5),
+    "matrix Fisher on Stiefel(20, 4)": (fisher, 5e5),
 }
 
 
@@ -138,7 +138,7 @@ def smooth_rows(name: str, options: Options) -> Iterator[Row]:
     ours = min((timed(lambda: problem.sample(device, ess=ess, compile=True)) for _ in range(2)), key=lambda run: run[0])
     peers = {}
     for chains, scales in ((128, False), (128, True), (512, True))[: 1 if options.quick else 3]:
-        program = blackjax_run(problem, chains, 300, 2**19 // chains // scale, scales)
+        program = blackjax_run(problem, chains, 300, 2**20 // chains // scale, scales)
         program()
         peers[f"blackjax, {chains} chains" + ", learned scales" * scales] = timed(program)
     yield compare(f"{name}, compiled", problem, ours, peers, 2.0)
@@ -178,7 +178,7 @@ def cone_row(name: str, problem: Problem, ess: float, options: Options) -> Row:
     pilot = ours[1].points[:, -32:].flatten(0, 1).double().cpu().numpy()
     peers = {
         f"hopsy {kind}": samplers.on_both_cores(
-            samplers.hopsy_chain, problem.parameters, pilot, kind, step, 0.2 if options.quick else 3
+            samplers.hopsy_chain, problem.parameters, pilot, kind, step, 0.2 if options.quick else 1.5
         )
         for kind, step in HOPSY
     }

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchgeowalk.engine.choice import first_kernel, tune_step
 from torchgeowalk.engine.draws import exact_draws, select, valid
 from torchgeowalk.engine.engine import Engine
-from torchgeowalk.engine.mixing import advance, report, settle
+from torchgeowalk.engine.mixing import advance, report, settle, stay
 from torchgeowalk.engine.population import Population
 from torchgeowalk.kernels import GeodesicWalk, Kernel
 from torchgeowalk.manifolds import Euclidean
@@ -96,8 +96,9 @@ def starting_points(engine: Engine, target: Target, islands: int, walkers: int, 
     x, weighted = _points(engine, target, islands, enough, init)
     if weighted is None:
         population = engine.populate(target, first_kernel(engine, target, x), x)
-        for _ in range(6):
-            advance(engine, population)
+        population.steps = 1 if population.kernel.uses_gradient else 2 * population.steps
+        for _ in range(6):  # starts need to be spread, and not to be uniform
+            engine.stage(population, stay)
         x = population.state.point
     engine.evaluations, engine.observers, engine.stages = evaluations, observers, stages
     return x[:, :, :walkers].contiguous()

@@ -85,7 +85,9 @@ def _kick(target: Target, state: State, velocity: Tensor, time: Tensor) -> Tenso
 
 
 def _launch(target: Target, state: State, step: Tensor, z: Tensor, jitter: Tensor) -> _Flight:
-    time = 1.4 * step * jitter.sqrt()
+    time = step * torch.minimum(
+        0.8 + 0.4 * jitter, 25 * jitter
+    )  # within a fifth of the step, and now and then far less
     velocity = target.motion.velocity(state.position, z)
     kinetic = target.motion.kinetic(state.position, velocity)
     return _Flight(state, _kick(target, state, velocity, time / 2), kinetic, time, torch.zeros_like(time))

@@ -33,7 +33,7 @@ def billiard_table(target: Target, step: Tensor) -> Table | None:
     lengths = (pushes * normals).sum(-1, keepdim=True).clamp_min(1e-30)
     rebounds = 2 * torch.cat([pushes, pushes @ normals.mT], -1) / lengths
     # In units of the region's spread, a path meets some 0.4 walls for each dimension. Leave room for the longest.
-    most = 2 + 0.9 * min(normals.shape) * float(step.median())
+    most = 2.5 + 0.75 * min(normals.shape) * float(step.median())
     return Table(normals, offsets, rebounds.flatten(0, 1), _GROUP * min(math.ceil(most / _GROUP), 8))
 
 
