@@ -36,7 +36,8 @@ class Problem:
 
     def sample(self, device: str, **options: Any) -> gw.Samples:
         parameters, density = torch.tensor(self.parameters, dtype=torch.float32, device=device), self.density
-        return gw.sample(self.space, density and (lambda x: density(x, parameters)), seed=0, device=device, **options)
+        log_prob = None if density is None else lambda x: density(x, parameters)
+        return gw.sample(self.space, log_prob, seed=0, device=device, **options)
 
     def judge(self, draws: ndarray) -> tuple[float, float, float]:
         """The worst ESS, and the first statistic's mean and standard error. Of many chains, 256 are examined."""

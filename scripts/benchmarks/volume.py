@@ -49,17 +49,17 @@ def polytope_row(name: str, walls: numpy.ndarray, bounds: numpy.ndarray, truth: 
 
 
 def batch_row(name: str, count: int) -> Row:
-    """Every tenth problem is also run alone: with its own defaults, and with the batch's walkers and ESS."""
+    """Every twentieth problem is also run alone: with its own defaults, and with the batch's walkers and ESS."""
     space = gw.SpecialOrthogonal(3)
     modes = 10 * space.random(count, 3, 3, seed=0).as_subclass(torch.Tensor)
     seconds, draws = timed(lambda: gw.sample(space, lambda x: (x * modes[:, None]).sum((-1, -2)), batch=count, seed=0))
     errors = laws.errors(draws.mean(lambda x: (x * modes[:, None]).sum((-1, -2)) / 10), 2.84797)
 
     def alone(**settings: Any) -> float:
-        calls = [
-            functools.partial(gw.sample, space, lambda x, mode=mode: (x * mode).sum((-1, -2))) for mode in modes[::10]
-        ]
-        return 10 * timed(lambda: [call(seed=0, **settings) for call in calls])[0]
+        def call(mode: torch.Tensor) -> gw.Samples:
+            return gw.sample(space, lambda x: (x * mode).sum((-1, -2)), seed=0, **settings)
+
+        return 20 * timed(lambda: [call(mode) for mode in modes[::20]])[0]
 
     peers = {"separate calls": alone(), "with the same settings": alone(walkers=draws.points.shape[1], ess=400)}
     correct = bool(draws.converged.all()) and abs(float(errors.mean())) < 0.2 and float(errors.std()) < 1.2

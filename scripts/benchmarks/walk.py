@@ -106,12 +106,12 @@ def run(options: Options) -> Iterator[Row]:
 
             def seconds(compile: bool | str, steps: int = steps // scale**2) -> float:
                 torch.compiler.reset()
-                settings = {"kernel": gw.kernels.GeodesicWalk(), "walkers": 4096, "draws": 8, "thin": steps // 8}
+                settings: Any = {"kernel": gw.kernels.GeodesicWalk(), "walkers": 4096, "draws": 8, "thin": steps // 8}
                 return timed(
                     lambda: gw.sample(gw.Sphere(10), tilt, compile=compile, seed=0, device=device, **settings)
                 )[0]
 
-            with torch.compiler.config.patch(force_disable_caches=True):
+            with torch.compiler.config.patch(force_disable_caches=True):  # type: ignore[attr-defined]
                 repeats = 5 if label == "short" else 1
                 auto, eager = (min(seconds(mode) for _ in range(repeats)) for mode in ("auto", False))
             yield Row(name, "s", auto, {"eager": eager}, 1 / 1.1, lower_is_better=True, note="a cold compile included")

@@ -15,7 +15,7 @@ from torchgeowalk.annealing.run import Run
 from torchgeowalk.calls import Call, full_precision, open_call
 from torchgeowalk.functions import Function
 from torchgeowalk.gradients import implicit
-from torchgeowalk.gradients.attach import refusal, wants_gradient
+from torchgeowalk.gradients.attach import manifold_moves, refusal, wants_gradient
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.schedules import Adaptive, Fixed, Schedule
 from torchgeowalk.target import Target
@@ -148,6 +148,7 @@ def _start(
         with torch.enable_grad():
             region = _live(call).region
             run.differentiable = bool(region and region.has_levels and wants_gradient(lambda: region.levels(x)))
+            run.differentiable |= manifold_moves(call.target.manifold, call.target.beta)
             call.engine.evaluations += 1
             try:
                 run.differentiable |= wants_gradient(lambda: call.target.values(x))

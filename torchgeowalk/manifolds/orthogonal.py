@@ -57,6 +57,10 @@ class Orthogonal(_RealGroup):
     def __repr__(self) -> str:
         return f"Stiefel({self.n}, {self.n})"
 
+    def features(self, x: Tensor) -> Tensor:
+        """The component comes first: no entry shows it, and walkers may be stuck in one."""
+        return torch.cat([torch.linalg.det(x).sign().unsqueeze(-1), self.flatten(x)], -1)
+
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         joined = self._kept(torch.linalg.det(x.mT @ y) > 0, keepdim)
         return torch.where(joined, super().dist(x, y, keepdim=keepdim), math.inf)

@@ -34,6 +34,8 @@ class Chains:
     def clear(self) -> None:
         state = self.population.state
         self.count = self.steps = 0
+        #: The steps taken and the least ESS, at each diagnosis.
+        self.trail: dict[int, float] = {}
         self._points, self._energies = (field.transpose(0, 1)[:0] for field in (state.point, state.energy))
         self.accepted, self.divergent = torch.zeros_like(state.energy), torch.zeros_like(state.energy)
 
@@ -94,7 +96,14 @@ class Chains:
         return replace(self.warm, population=replace(self.population, state=state))
 
     def diagnose(self) -> Diagnosis:
-        return diagnose(self.population.target.manifold, self.points, self.energies, self.island)
+        diagnosis = diagnose(self.population.target.manifold, self.points, self.energies, self.island)
+        self.trail = {**self.trail, self.steps: float(diagnosis.ess.min())}
+        return diagnosis
+
+    @property
+    def stalled(self) -> bool:
+        """Whether the ESS has stopped growing with the steps, as when part of a statistic is frozen in each walker."""
+        return any(8 * steps <= self.steps and self.trail[self.steps] < 1.3 * ess for steps, ess in self.trail.items())
 
     @property
     def acceptance(self) -> Tensor:

@@ -62,7 +62,7 @@ def run(call: Call, request: Request) -> Samples:
             # Where walkers cannot cross between modes, only more walkers can weigh them better.
             larger = ISLANDS * math.ceil(walkers / ISLANDS * min(32, max(4, 2 * goal / float(diagnosis.ess.min()))))
             fits = larger <= 2**18 and larger * manifold.size * target.problems <= 2**23 and engine.work < 60
-            helps = _is_frozen(diagnosis) and chains.population.weighted and not chains.faults()
+            helps = _is_frozen(chains, diagnosis) and chains.population.weighted and not chains.faults()
             if doubts and helps and fits and call.walkers is None and not engine.out_of_time:
                 walkers, warm = larger, None
                 continue
@@ -99,7 +99,7 @@ def _attempt(call: Call, request: Request, warm: WarmUp | None, walkers: int, go
 def _doubts(chains: Chains, diagnosis: Diagnosis, goal: float) -> list[verdict.Doubt]:
     doubts = chains.faults() + chains.shortfalls(diagnosis)
     frozen = "Walkers do not cross between the target's modes, so use more walkers."
-    advice = frozen if _is_frozen(diagnosis) else "Mixing is slow; pass ess= to run for longer."
+    advice = frozen if _is_frozen(chains, diagnosis) else "Mixing is slow; pass ess= to run for longer."
     short = (diagnosis.ess < goal) & verdict.spared(doubts, diagnosis.ess)
     return doubts + verdict.doubts(
         (short, f"The effective sample size is {diagnosis.ess.min():,.0f}, short of {goal:,.0f}. {advice}")
@@ -113,8 +113,8 @@ def _default_walkers(target: Target, ess: float | None) -> int:
     return 2 ** int(math.log2(wanted))
 
 
-def _is_frozen(diagnosis: Diagnosis) -> bool:
-    return bool(diagnosis.turnover.min() < 2)
+def _is_frozen(chains: Chains, diagnosis: Diagnosis) -> bool:
+    return bool(diagnosis.turnover.min() < 2) or chains.stalled
 
 
 def _plan_more(chains: Chains, diagnosis: Diagnosis, goal: float, limit: float) -> bool:
@@ -127,7 +127,7 @@ def _plan_more(chains: Chains, diagnosis: Diagnosis, goal: float, limit: float) 
     growth = float(torch.where(hopeless | ~verdict.spared(chains.faults(), needed), 0, needed).max())
     # Once the chains mix, their ESS grows in proportion to their length.
     more = math.ceil(chains.count * min(3 if diagnosis.turnover.min() < 4 else 100, 1.05 * growth - 1)) + 1
-    if growth <= 1 or engine.out_of_time or walkers < 4 or engine.work + chains.work(more) > limit:
+    if growth <= 1 or chains.stalled or engine.out_of_time or walkers < 4 or engine.work + chains.work(more) > limit:
         return False
     if diagnosis.drifting.any() and chains.restarts < 8:
         more, chains.restarts = math.ceil(1.5 * chains.count), chains.restarts + 1
