@@ -25,6 +25,10 @@ Path = Callable[[Population], tuple[Target, Tensor | None]]
 FUSED = 8
 
 
+def _by_coordinate(q: Tensor) -> Tensor:
+    return q.mT.contiguous().mT
+
+
 def _steps(kernel: Kernel, target: Target, state: State, tuning: Tuning, noise: Noise) -> tuple[State, Info]:
     total: Any = 0
     divergent = None
@@ -130,10 +134,13 @@ class Engine:
         crossed, interval = 0, 1 if kernel.uses_gradient else max(FUSED, target.manifold.dim)
         whole = compile and not kernel.compiles_in_pieces(tuning)
         fused = FUSED if whole and not (tune or kernel.uses_gradient) else 1
+        # Points too short to fill a vector register are stored by coordinate, so that it can span walkers instead.
+        across = whole and state.position.ndim == 4 and state.position.shape[-1] <= 4 and not kernel.uses_gradient
         while taken < steps:
             count = fused if steps - taken >= fused else 1
             noise = kernel.noise(target, tuning, self.random, count, *size)
             if whole:
+                state = state._replace(position=_by_coordinate(state.position)) if across else state
                 state, info = jit(_steps)(kernel, target, state, tuning, noise)
             else:
                 state, info = kernel.step(target, state, tuning, tuple(part[0] for part in noise), jit)

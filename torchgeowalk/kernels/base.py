@@ -79,7 +79,12 @@ class Kernel:
 
     def noise(self, target: Target, tuning: Tuning, random: Randomness, *size: int) -> Noise:
         """Tensors that lead with ``size``, which is ``(steps, problems, islands, walkers)``."""
-        return random.normal(*size, target.motion.noise_size), random.uniform(*size)
+        n = target.motion.noise_size
+        if n <= 4 and size[-2] == 1 and not self.uses_gradient:  # laid out like the points of a compiled walk
+            z = random.normal(*size[:-1], n, size[-1]).mT
+        else:
+            z = random.normal(*size, n)
+        return z, random.uniform(*size)
 
     def step(self, target: Target, state: State, tuning: Tuning, noise: Noise, jit: Jit = eager) -> tuple[State, Info]:
         raise NotImplementedError

@@ -20,7 +20,7 @@ class MatrixGroup(Manifold):
         super().__init__()
         self.n, self.shape, self.dim = n, (n, n), dim
         self.longest_step = 2.2 * math.sqrt(2 * self.weight / n)
-        self.reach = max(2 * math.pi, 2 * self.longest_step * math.sqrt(dim))
+        self.reach = max(5.0, 1.05 * self.longest_step * math.sqrt(dim))
 
     def __repr__(self) -> str:
         return f"{self.name}({self.n})"

@@ -55,7 +55,8 @@ class Sphere(geoopt.Sphere, Manifold):
         along = (x * c).sum(-1, keepdim=True)
         v = torch.addcmul(c, x, along, value=-1)
         speed = linalg.norm(v)
-        y = torch.addcmul(x * speed.cos(), v, speed.sin() / speed)
+        half = (0.5 * speed).tan()  # cos : sin is 1 - half² : 2 half, and the norm is restored anyway
+        y = torch.addcmul(x * (1 - half * half), v, 2 * half / speed)
         return y / linalg.norm(y), 0.0
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
