@@ -74,7 +74,7 @@ def test_the_users_own_flush_or_close_completes_the_curves(build, finish, tmp_pa
             assert curve(tmp_path, "temperature") == pytest.approx(dict(enumerate(temperatures)))
     langevin = isinstance(optimizer, gw.optim.AnnealedLangevin)
     best = torch.tensor(losses).cummin(0)[0].tolist() if langevin else losses
-    assert list(curve(tmp_path, "objective/best").values()) == best
+    assert curve(tmp_path, "objective/best") == dict(enumerate(best))  # files of one second are read in any order
     assert set(events(tmp_path).Tags()["scalars"]) == TAGS - ({"acceptance", "objective/spread"} if langevin else set())
     assert settings(tmp_path)["optimizer"] == type(optimizer).__name__
     writer.close()

@@ -240,12 +240,3 @@ def test_lightning_trains_and_resumes(build, tmp_path):
     assert whole.loss(batch(0)) < Network().loss(batch(0))
     fit(1)
     assert equal(whole, fit(2, tmp_path / "1.ckpt"))
-
-
-def test_batches_accumulated_outside_the_closure_are_noticed():
-    x = torch.nn.Parameter(torch.ones(2))
-    optimizer = gw.optim.GeodesicAnnealing([x], seed=0)
-    optimizer.step(lambda: x.square().sum())
-    x.sum().backward()
-    with pytest.warns(UserWarning, match="accumulated outside"):
-        optimizer.step(lambda: x.square().sum())

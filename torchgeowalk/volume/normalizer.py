@@ -87,7 +87,7 @@ def normalise(
                     value=value, stderr=0 * value.detach(), islands=ISLANDS, converged=good, evaluations=0
                 ), None
         goal = stderr or (math.inf if warm else DEFAULT_STDERR * (2.5 if batch else 1))
-        request = Request(kernel, draws=4, warm=warm) if goal == math.inf else Request(kernel, warm=warm)
+        request = Request(kernel, ess=1000 if goal == math.inf and not batch else None, warm=warm)
         cover = target.manifold.cover()
         request = replace(request, walk=cover is None)
         with call.engine.journal.scope("pilot"):
@@ -100,7 +100,7 @@ def normalise(
             )
         ):
             ess = min(effort / goal**2, 2**22 / target.manifold.size)
-            pilot = run(call, replace(request, ess=ess, draws=None, warm=pilot.warm))
+            pilot = run(call, replace(request, ess=ess, warm=pilot.warm))
         bridge = _bridge(call, pilot)
         log_masses, doubts = _estimate(call, bridge, pilot, goal * math.sqrt(call.team.size), stderr is not None)
         log_masses, pilot = call.team.concatenate(log_masses, -1), combine(call, pilot)
