@@ -10,7 +10,7 @@ import torchgeowalk as gw
 from torchgeowalk._geoopt import geoopt
 from torchgeowalk.kernels.base import Info, eager, metropolis
 from torchgeowalk.manifolds import linalg
-from torchgeowalk.manifolds.covers import FrameCover
+from torchgeowalk.manifolds.frame_cover import FrameCover
 from torchgeowalk.manifolds.group import GroupCover
 from torchgeowalk.manifolds.sphere import great_circle
 from torchgeowalk.testing import check_kernel, check_manifold, check_region

@@ -69,20 +69,18 @@ def call(name: str, function: Function, x: Tensor, ndim: int, batch: int | None 
     return values.reshape(leading)
 
 
-def value_and_gradient(function: Callable[[Tensor], tuple[Tensor, Any]], x: Tensor) -> tuple[Tensor, Tensor, Any]:
-    """For ``value, extra = function(x)``: the value, the gradient of its sum in ``x``, and ``extra``, a tuple."""
+def value_and_gradient(function: Function, x: Tensor) -> tuple[Tensor, Tensor]:
+    """``function(x)``, and the gradient of its sum."""
     if torch.compiler.is_compiling():
-        value, pull, extra = torch.func.vjp(function, x, has_aux=True)  # type: ignore[misc]
-        return value, pull(torch.ones_like(value))[0], extra
+        value, pull = torch.func.vjp(function, x)[:2]
+        return value, pull(torch.ones_like(value))[0]
     # Outside the compiler, plain autograd has less overhead and accepts every custom autograd.Function.
     with torch.enable_grad():
         leaf = x.detach().requires_grad_()
-        value, extra = function(leaf)
-        if value.requires_grad:
-            (gradient,) = torch.autograd.grad(value.sum(), leaf, materialize_grads=True)
-        else:
-            gradient = torch.zeros_like(x)
-    return value.detach(), gradient, tuple(part.detach() for part in extra)
+        value = function(leaf)
+        if not value.requires_grad:
+            return value, torch.zeros_like(x)
+        return value.detach(), torch.autograd.grad(value, leaf, torch.ones_like(value), materialize_grads=True)[0]
 
 
 def directional_derivative(function: Function, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ import sys
 
 from benchmarks.harness import Options
 
-TOPICS = ["walk", "manifolds", "sampling", "volume", "minimising", "optimizers", "long_runs"]
+TOPICS = ["walk", "manifolds", "sampling", "volume", "minimising", "optimizers", "long_runs", "sweep"]
 #: Those that run on an accelerator.
 PORTABLE = ["walk", "sampling"]
 

@@ -40,8 +40,8 @@ class Problem:
         return gw.sample(self.space, log_prob, seed=0, device=device, **options)
 
     def judge(self, draws: ndarray) -> tuple[float, float, float]:
-        """The worst ESS, and the first statistic's mean and standard error. Of many chains, 256 are examined."""
-        values = self.statistics(draws[:: max(1, len(draws) // 256)].astype(float))
+        """The worst ESS, and the first statistic's mean and standard error. Of many chains, 1024 are examined."""
+        values = self.statistics(draws[:: max(1, len(draws) // 1024)].astype(float))
         sizes = array_stats.ess(numpy.moveaxis(values, -1, 0), method="bulk") * len(draws) / len(values)
         return (
             float(sizes.min()),

@@ -26,6 +26,13 @@ def _compiled(function: Callable[..., Any], graphs: bool) -> Callable[..., Any]:
     return replayed
 
 
+def any_count(x: torch.Tensor) -> torch.Tensor:
+    """A copy whose first axis may have any length in a compiled call, so that one graph serves them all."""
+    x = x.clone(memory_format=torch.contiguous_format)
+    torch._dynamo.mark_dynamic(x, 0)
+    return x
+
+
 def _signature(argument: Any) -> Any:
     """Enough to tell apart the calls of one run that need graphs of their own. It is on the hot path."""
     if isinstance(argument, tuple):

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.engine.compiler import Compiler
 from torchgeowalk.engine.journal import Journal
+from torchgeowalk.engine.noise import CompiledNoise
 from torchgeowalk.engine.population import Population, resample
 from torchgeowalk.kernels import Info, Kernel
 from torchgeowalk.kernels.base import Noise, Tuning
@@ -37,6 +39,18 @@ def _steps(kernel: Kernel, target: Target, state: State, tuning: Tuning, noise: 
         total = total + info.acceptance.to(target.beta.dtype)
         divergent = info.divergent  # only dynamics diverge, and their steps are not fused
     return state, Info(total, divergent)
+
+
+def _curvature(target: Target, state: State) -> Tensor:
+    """Of each problem's potential, for each direction and in the motion's units: the mean square of the force."""
+    assert state.force is not None
+    motion, few = target.motion, math.ceil(256 / state.energy.shape[1])
+    q, force = state.position[:, :, :few], state.force[:, :, :few]
+    squares = motion.pair(q, force, motion.sharp(force)).flatten(1)
+    squares = torch.minimum(squares, 5 * squares.median(-1, keepdim=True).values).mean(-1).view(-1, 1, 1)
+    if isinstance(motion, Shaped):  # whose units make it 1, unless walls or separate modes confine the walkers
+        return (squares / motion.cover.dim).clamp_max(1)
+    return squares / target.manifold.dim
 
 
 class Engine:
@@ -89,7 +103,7 @@ class Engine:
         With ``alone``, each island tunes its own step.
         """
         kernel.check(target)
-        manifold, cover = target.manifold, target.manifold.cover()
+        manifold, cover = target.manifold, target.cover
         suits = cover is not None and (cover.preferred or not manifold.exact)
         motion: Motion = Geodesics(manifold)
         if cover is not None and (suits if kernel.shaped is None else kernel.shaped):
@@ -121,7 +135,16 @@ class Engine:
             offsets = cover.offset(centers, q)
             forces = None if state.force is None else state.force.flatten(1, 2)[:, ::every]
             population.target = target.but(motion=fit_shape(target.motion, offsets, forces))
+        if state.force is not None:
+            population.tuning = {**population.tuning, "curvature": _curvature(population.target, state)}
         population.tuning = population.kernel.plan(population.target, population.tuning)
+
+    def arrange(self, population: Population) -> None:
+        """Change to the cover that suits the walkers best. Positions that were kept elsewhere lose their meaning."""
+        motion, x = population.target.motion, population.state.point
+        if isinstance(motion, Shaped) and (order := motion.cover.order_for(x.flatten(0, 2))) != motion.cover.order:
+            target = population.target.but(motion=replace(motion, cover=motion.cover.in_order(order)))
+            self.retarget(population, lambda _: (target, None))
 
     def move(self, population: Population, steps: int, tune: bool = False, compile: bool = True) -> Info:
         """Take steps, and return each walker's mean acceptance and count of divergences."""
@@ -130,6 +153,7 @@ class Engine:
         self.compiler.spend(Compiler.estimate(steps * kernel.effort(tuning), state.position.numel()))
         compile = compile and self.compiler.active and not target.manifold.is_complex
         jit = self.compiler if compile else lambda function: function
+        random = CompiledNoise(self.random, jit) if compile and state.energy.is_cpu else self.random
         accepted, divergent, taken = torch.zeros_like(state.energy), None, 0
         crossed, interval = 0, 1 if kernel.uses_gradient else max(FUSED, target.manifold.dim)
         whole = compile and not kernel.compiles_in_pieces(tuning)
@@ -138,7 +162,7 @@ class Engine:
         across = whole and state.position.ndim == 4 and state.position.shape[-1] <= 4 and not kernel.uses_gradient
         while taken < steps:
             count = fused if steps - taken >= fused else 1
-            noise = kernel.noise(target, tuning, self.random, count, *size)
+            noise = kernel.noise(target, tuning, random, count, *size)
             if whole:
                 state = state._replace(position=_by_coordinate(state.position)) if across else state
                 state, info = jit(_steps)(kernel, target, state, tuning, noise)
@@ -154,7 +178,9 @@ class Engine:
             if taken == steps or taken - crossed >= interval:
                 crossed = taken
                 for crossing in population.crossings:
-                    noise = crossing.noise(target, {}, self.random, 1, *size)
+                    if taken < steps and crossing.suffices_once:
+                        continue
+                    noise = crossing.noise(target, {}, random, 1, *size)
                     state = jit(_steps)(crossing, target, state, {}, noise)[0]
                     self.evaluations += size[1] * size[2]
             if self.out_of_time:

@@ -19,7 +19,7 @@ def _few(x: Tensor, count: int) -> Tensor:
 
 def _differentiable(function: Function, x: Tensor) -> bool:
     try:
-        slope = value_and_gradient(lambda p: (function(p), ()), x)[1]
+        slope = value_and_gradient(function, x)[1]
     except (RuntimeError, TypeError):  # NumPy code, or an operator with no derivative; a true fault recurs without
         return False
     return bool((slope.isfinite() & (slope != 0)).any())

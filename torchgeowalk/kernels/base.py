@@ -41,6 +41,8 @@ class Kernel:
     #: Whether to move in the manifold's cover, with a shape learned from the population. ``None``: where that suits.
     shaped: bool | None = False
     uses_gradient = False
+    #: For a move between modes: whether one turn between draws does all that it can.
+    suffices_once = False
     #: The acceptance that tuning aims for, and how strongly the step responds to missing it.
     aim, gain = 0.3, 1.0
 

@@ -14,6 +14,8 @@ from torchgeowalk.target import Mixture, State, Target
 class Flip(Kernel):
     """Propose ``-x`` half the time. Densities of axes, such as Bingham's, have the same mode at both ends."""
 
+    suffices_once = True
+
     def noise(self, target: Target, tuning: Tuning, random: Randomness, *size: int) -> Noise:
         return (random.uniform(*size),)
 

@@ -1,12 +1,13 @@
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchgeowalk.kernels.base import Info, Jit, Kernel, Noise, Tuning, eager, metropolis
 from torchgeowalk.kernels.reflection import Table, billiard, billiard_table, glance
+from torchgeowalk.manifolds import linalg
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.target import Shaped, State, Target, spread_over
 
@@ -23,6 +24,8 @@ class _Flight(NamedTuple):
     time: Tensor
     #: The leaps that were lost at a boundary, as ``glance`` counts them.
     turns: Tensor
+    #: Of each velocity coordinate at the start.
+    variance: Tensor
 
 
 @dataclass(frozen=True)
@@ -32,21 +35,34 @@ class Hamiltonian(Kernel):
     It reflects from boundaries that have normals, and turns back at others. The step and the number of leaps are
     tuned across the population and then frozen. Each walker draws its own step at random, which breaks resonances and
     frees it from places that are stiffer than the rest.
+
+    In a Gaussian well of curvature c, leaps of length h conserve the energy exactly if the kinetic part is divided by
+    1 - c h² / 4. Velocities are drawn and judged by that kinetic energy, with the walkers' mean curvature for c. Any
+    kinetic energy gives the exact law, and this one leaves only the target's departure from a Gaussian to be rejected.
     """
 
     shaped: bool | None = None
     uses_gradient = True
-    aim, gain = 0.82, 0.4
+    aim, gain = 0.85, 0.4
 
     def start(self, target: Target, step: Tensor) -> Tuning:
         return {"step": step, "leaps": 3, "chosen": False, "table": None}
 
     def plan(self, target: Target, tuning: Tuning) -> Tuning:
-        tuning = {**tuning, "table": billiard_table(target, tuning["step"])}
-        if isinstance(target.motion, Shaped) and not tuning["chosen"]:
-            # In units of the target's spread, a quarter of an oscillation gives an independent point.
-            tuning["leaps"] = min(math.ceil(1.6 / float(tuning["step"].quantile(0.3))), 24)
-        return tuning
+        if not tuning["chosen"]:
+            step, leaps, turn = tuning.get("bearable", tuning["step"]), tuning["leaps"], 0.7
+            if isinstance(target.motion, Shaped):
+                # In units of the target's spread, a quarter of an oscillation gives an independent point.
+                leaps = min(math.ceil(1.6 / float(step.quantile(0.3))), 24)
+                turn = min(1.65 / leaps, 1.35)
+            # Acceptance alone would let a path swing right across the well, to a point just as far from its centre.
+            longest = turn * tuning.get("curvature", torch.zeros_like(step)).rsqrt()
+            tuning = {**tuning, "leaps": leaps, "longest": longest, "step": torch.minimum(step, longest)}
+        return {**tuning, "table": billiard_table(target, tuning["step"])}
+
+    def tune(self, target: Target, tuning: Tuning, info: Info) -> Tuning:
+        step = super().tune(target, tuning, info)["step"]
+        return {**tuning, "bearable": step, "step": torch.minimum(step, tuning.get("longest", step))}
 
     def variants(self, tuning: Tuning) -> list[Tuning]:
         leaps = tuning["leaps"]
@@ -67,7 +83,7 @@ class Hamiltonian(Kernel):
 
     def step(self, target: Target, state: State, tuning: Tuning, noise: Noise, jit: Jit = eager) -> tuple[State, Info]:
         z, uniform, jitter = noise
-        flight = jit(_launch)(target, state, tuning["step"], z, jitter)
+        flight = jit(_launch)(target, state, tuning["step"], tuning.get("curvature", 0.0), z, jitter)
         for _ in range(tuning["leaps"]):
             if tuning["table"]:
                 flight = _billiard_leap(target, state, flight, tuning["table"], jit)
@@ -84,13 +100,14 @@ def _kick(target: Target, state: State, velocity: Tensor, time: Tensor) -> Tenso
     return velocity - spread_over(time, velocity) * target.motion.sharp(state.force)
 
 
-def _launch(target: Target, state: State, step: Tensor, z: Tensor, jitter: Tensor) -> _Flight:
-    time = step * torch.minimum(
-        0.8 + 0.4 * jitter, 25 * jitter
-    )  # within a fifth of the step, and now and then far less
+def _launch(target: Target, state: State, step: Tensor, curvature: Any, z: Tensor, jitter: Tensor) -> _Flight:
+    # Within a fifth of the step, and now and then far less.
+    time = step * torch.minimum(0.8 + 0.4 * jitter, 25 * jitter)
+    variance = (1 - curvature / 4 * time * time).clamp_min(0.25)
     velocity = target.motion.velocity(state.position, z)
     kinetic = target.motion.kinetic(state.position, velocity)
-    return _Flight(state, _kick(target, state, velocity, time / 2), kinetic, time, torch.zeros_like(time))
+    velocity = _kick(target, state, velocity * spread_over(variance.sqrt(), velocity), time / 2)
+    return _Flight(state, velocity, kinetic, time, torch.zeros_like(time), variance)
 
 
 def _leap(target: Target, start: State, flight: _Flight) -> _Flight:
@@ -113,14 +130,14 @@ def _arrive(
     lost, marked = ~(target.rise(start, state) < 1000), state.energy == -math.inf
     time = torch.where(lost | marked, 1e-20, flight.time)
     log_ratio = torch.where(lost, -math.inf, flight.log_ratio + log_jacobian)
-    return _Flight(state, _kick(target, state, v, time), log_ratio, time, flight.turns)
+    return _Flight(state, _kick(target, state, v, time), log_ratio, time, flight.turns, flight.variance)
 
 
 def _land(target: Target, start: State, flight: _Flight, uniform: Tensor) -> tuple[State, Tensor, Tensor]:
     end = flight.state
     velocity = _kick(target, end, flight.velocity, -flight.time / 2)  # the last kick should have been a half
     rise = target.rise(start, end)
-    log_ratio = flight.log_ratio - target.motion.kinetic(end.position, velocity) - rise
+    log_ratio = flight.log_ratio - target.motion.kinetic(end.position, velocity) / flight.variance - rise
     log_ratio = torch.where(end.energy == -math.inf, math.inf, log_ratio)
     state, _ = metropolis(start, end, log_ratio, uniform.log())
-    return state, log_ratio.clamp_max(0).exp().nan_to_num(0), (rise > 500) & rise.isfinite()
+    return state, linalg.finite_part(log_ratio.clamp_max(0).exp()), (rise > 500) & (rise < math.inf)

@@ -78,7 +78,7 @@ def glance(target: Target, q: Tensor, v: Tensor, time: Tensor) -> tuple[Tensor, 
     y, w, log_jacobian = motion.flow(q, v, time)
     inside = direct = target.inside(motion.lower(y)[0])
     if region.has_levels:
-        slope = value_and_gradient(lambda p: (region.levels(motion.lower(p)[0]).amax(-1), ()), y)[1]
+        slope = value_and_gradient(lambda p: region.levels(motion.lower(p)[0]).amax(-1), y)[1]
         normal = motion.force(y, slope)
         push = motion.sharp(normal)
         amount = (2 * motion.pair(y, normal, w) / motion.pair(y, normal, push)).nan_to_num(0, 0, 0)

@@ -4,17 +4,19 @@ A stretched Gaussian step has no meaning on a sphere, whose tangent spaces turn 
 lines project to the sphere's geodesics, and in a Lie algebra. Kernels learn a target's shape in such a cover.
 """
 
-import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.randomness import Randomness
 
 #: What ``Cover.offset`` gives for a position that no move reaches.
 UNREACHED = 1e9
+#: Takes the gradient of an energy in the point to that of its sum with the cover's own, in the position.
+Pull = Callable[[Tensor], Tensor]
 
 
 class Cover:
@@ -22,6 +24,8 @@ class Cover:
 
     #: Whether the cover serves at least as well as the manifold's own geodesics on round targets too.
     preferred = True
+    #: Plain data that tells apart the covers of one manifold, if it has several; see ``order_for``.
+    order: Any = None
 
     def __init__(self, manifold: Manifold, size: int, dim: int) -> None:
         self.manifold, self.size, self.dim = manifold, size, dim
@@ -33,6 +37,25 @@ class Cover:
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
         """The point, and an energy such that ``exp(-energy) dq`` projects to the Riemannian volume."""
         return self.manifold.unflatten(q), 0.0
+
+    def linearize(self, q: Tensor) -> tuple[Tensor, Tensor | float, Pull]:
+        """``lower``, and the chain rule through it."""
+        if type(self).lower is Cover.lower:
+            return *self.lower(q), self.manifold.flatten
+
+        def lower(q: Tensor) -> tuple[Tensor, Tensor]:
+            x, energy = self.lower(q)
+            return x, energy + torch.zeros_like(q[..., 0])
+
+        (x, energy), pull = torch.func.vjp(lower, q)[:2]
+        return x, energy, lambda slope: pull((slope, torch.ones_like(energy)))[0]
+
+    def order_for(self, x: Tensor) -> Any:
+        """The ``order`` in which the law of the independent points ``(n, *shape)`` is nearest to a Gaussian."""
+        return self.order
+
+    def in_order(self, order: Any) -> "Cover":
+        return self
 
     def move(self, q: Tensor, c: Tensor) -> Tensor:
         """Preserves ``dq``, and ``-c`` undoes it."""
@@ -73,53 +96,3 @@ class FreeCover(Cover):
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
         x = self.manifold.assemble(q, q)
         return x, -self.manifold.free(x)[1]
-
-
-class FrameCover(Cover):
-    """``p`` vectors of length ``n``, orthonormalised. With ``p = 1``, the rays of Rⁿ or Cⁿ.
-
-    The law is Gaussian, times a power of each diagonal entry of R. In low dimensions the power keeps the vectors away
-    from zero, where the projection is singular.
-    """
-
-    def __init__(self, manifold: Manifold, n: int, p: int) -> None:
-        super().__init__(manifold, manifold.size, manifold.size)
-        self.n, self.p = n, p
-        self.freedom = [(n - i) * (2 if manifold.is_complex else 1) for i in range(p)]
-        self.power = max(0, 16 - self.freedom[-1])
-        self.preferred = not manifold.quotient and p <= 8
-        moments = sum(math.lgamma((k + self.power) / 2) - math.lgamma(k / 2) for k in self.freedom)
-        moments += p * self.power / 2 * math.log(2)
-        self.constant = self.size / 2 * math.log(2 * math.pi) + moments - (manifold.log_volume or 0.0)
-
-    def lift(self, x: Tensor, random: Randomness) -> Tensor:
-        leading = x.shape[: x.ndim - self.manifold.ndim]
-        if self.manifold.quotient:
-            x = self.manifold.regauge(x, random.normal(*leading, self.manifold.uniform_size))
-        lengths = torch.cat([linalg.norm(random.normal(*leading, k + self.power)) for k in self.freedom], -1)
-        r = random.normal(*leading, self.p, self.p).triu(1) + torch.diag_embed(lengths)
-        vectors = (x.reshape(*leading, self.n, self.p) @ r.to(x.dtype)).mT
-        return self.manifold.flatten(vectors.reshape(leading + self.manifold.shape))
-
-    def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
-        square = (q * q).sum(-1)
-        if self.p == 1:
-            x, log_lengths = self.manifold.unflatten(q * square.rsqrt().unsqueeze(-1)), 0.5 * square.log()
-        else:
-            x, log_lengths = self._orthonormalize(q.unflatten(-1, (self.p, self.n)))
-        energy = 0.5 * square + self.constant
-        return x, energy - self.power * log_lengths if self.power else energy
-
-    def _orthonormalize(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        if self.p > 8:
-            x, lengths = linalg.qr(vectors.mT)
-            return x, lengths.log().sum(-1)
-        done: list[Tensor] = []
-        logs = []
-        for vector in vectors.unbind(-2):  # Gram-Schmidt: for a few columns, far faster than batched LAPACK
-            for unit in done:
-                vector = vector - (vector * unit).sum(-1, keepdim=True) * unit
-            square = (vector * vector).sum(-1, keepdim=True)
-            done.append(vector * square.rsqrt())
-            logs.append(square)
-        return torch.stack(done, -2).mT, 0.5 * torch.cat(logs, -1).log().sum(-1)

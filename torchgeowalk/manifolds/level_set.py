@@ -56,7 +56,7 @@ class LevelSet(Manifold):
     def _linearize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The constraint ``(..., k)`` and its Jacobian ``(..., k, n)``."""
         copies = x.unsqueeze(-2).expand(*x.shape[:-1], self.equations, -1)
-        return value_and_gradient(lambda y: (self.constraint(y).diagonal(dim1=-2, dim2=-1), ()), copies)[:2]
+        return value_and_gradient(lambda y: self.constraint(y).diagonal(dim1=-2, dim2=-1), copies)
 
     @staticmethod
     def _correction(normals: Tensor, jacobian: Tensor, residual: Tensor) -> Tensor:

@@ -6,9 +6,21 @@ import torch
 from torch import Tensor
 
 
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    """Along the last axis, which is kept."""
+    return (a * b).sum(-1, keepdim=True)
+
+
+def finite_part(x: Tensor) -> Tensor:
+    """With 0 for NaN and the infinities."""
+    if torch.compiler.is_compiling() and not x.is_complex():
+        return torch.where(x.abs() < math.inf, x, 0)  # on a CPU, the compiler does not vectorise isnan
+    return x.nan_to_num(0, 0, 0)
+
+
 def norm(x: Tensor) -> Tensor:
     """The length along the last axis, kept, and never quite zero, so that ``sin(r) / r`` is safe."""
-    return (x * x).sum(-1, keepdim=True).clamp_min(1e-36 if x.dtype == torch.float32 else 1e-200).sqrt()
+    return dot(x, x).clamp_min(1e-36 if x.dtype == torch.float32 else 1e-200).sqrt()
 
 
 def shorten(c: Tensor, length: float) -> Tensor:

@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -6,7 +7,7 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.covers import Cover, Pull
 from torchgeowalk.randomness import Randomness
 
 
@@ -154,7 +155,7 @@ class Power(Manifold):
 class _PowerCover(Cover):
     def __init__(self, power: Power, base: Cover) -> None:
         super().__init__(power, power.k * base.size, power.k * base.dim)
-        self.base, self.k, self.preferred = base, power.k, base.preferred
+        self.power, self.base, self.k, self.preferred, self.order = power, base, power.k, base.preferred, base.order
 
     def _split(self, q: Tensor) -> Tensor:
         return q.unflatten(-1, (self.k, -1))
@@ -165,6 +166,16 @@ class _PowerCover(Cover):
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
         x, energy = self.base.lower(self._split(q))
         return x, _total(energy, self.k)
+
+    def linearize(self, q: Tensor) -> tuple[Tensor, Tensor | float, Pull]:
+        x, energy, pull = self.base.linearize(self._split(q))
+        return x, _total(energy, self.k), lambda slope: pull(slope).flatten(-2)
+
+    def order_for(self, x: Tensor) -> Any:
+        return self.base.order_for(x.flatten(0, 1))
+
+    def in_order(self, order: Any) -> Cover:
+        return _PowerCover(self.power, self.base.in_order(order))
 
     def move(self, q: Tensor, c: Tensor) -> Tensor:
         return self.base.move(self._split(q), self._split(c)).flatten(-2)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.covers import Cover, Pull
 from torchgeowalk.manifolds.power import combine_facts
 from torchgeowalk.randomness import Randomness
 
@@ -173,6 +173,7 @@ class _ProductCover(Cover):
         self.sizes, self.dims = [cover.size for cover in covers], [cover.dim for cover in covers]
         super().__init__(product, sum(self.sizes), sum(self.dims))
         self.product, self.covers = product, covers  # preferred even where a factor's is not: units differ by factor
+        self.order = tuple(cover.order for cover in covers)
 
     def _shares(self, *tensors: tuple[Tensor, list[int]]) -> Iterator[Any]:
         return zip(self.covers, *[tensor.split(sizes, -1) for tensor, sizes in tensors], strict=True)
@@ -184,6 +185,20 @@ class _ProductCover(Cover):
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
         points, energies = zip(*[cover.lower(part) for cover, part in self._shares((q, self.sizes))], strict=True)
         return self.product._join(points), sum(energies)
+
+    def linearize(self, q: Tensor) -> tuple[Tensor, Tensor | float, Pull]:
+        parts = [cover.linearize(part) for cover, part in self._shares((q, self.sizes))]
+
+        def pull(slope: Tensor) -> Tensor:
+            return torch.cat([part[2](own) for part, own in zip(parts, self.product.unpack(slope), strict=True)], -1)
+
+        return self.product._join([part[0] for part in parts]), sum(part[1] for part in parts), pull
+
+    def order_for(self, x: Tensor) -> Any:
+        return tuple(cover.order_for(point) for cover, point in zip(self.covers, self.product.unpack(x), strict=True))
+
+    def in_order(self, order: Any) -> Cover:
+        return _ProductCover(self.product, [cover.in_order(own) for cover, own in zip(self.covers, order, strict=True)])
 
     def move(self, q: Tensor, c: Tensor) -> Tensor:
         return torch.cat([cover.move(a, b) for cover, a, b in self._shares((q, self.sizes), (c, self.dims))], -1)

@@ -6,7 +6,8 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover, FrameCover
+from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.frame_cover import FrameCover
 from torchgeowalk.manifolds.grassmann import projector_entries
 from torchgeowalk.manifolds.sphere import great_circle
 

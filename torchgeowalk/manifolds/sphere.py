@@ -7,7 +7,8 @@ from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover, FrameCover
+from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.frame_cover import FrameCover
 
 
 def great_circle(x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

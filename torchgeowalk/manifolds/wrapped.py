@@ -144,7 +144,7 @@ class Wrapped(Manifold):
             return z
         copies, vectors = self._spanning_vectors(x.detach())
         flat = self.flatten(vectors)
-        lowered = value_and_gradient(lambda u: (0.5 * self.inner(copies, self.unflatten(u)), ()), flat)[1]
+        lowered = value_and_gradient(lambda u: 0.5 * self.inner(copies, self.unflatten(u)), flat)[1]
         values, axes = torch.linalg.eigh((flat @ lowered.mT).nan_to_num(0, 0, 0))
         values, axes = values[..., None, -self.dim :], axes[..., -self.dim :]
         return ((z.unsqueeze(-2) @ axes * values.rsqrt()) @ axes.mT).squeeze(-2)
@@ -154,7 +154,7 @@ class Wrapped(Manifold):
 
     def components(self, x: Tensor, gradient: Tensor) -> Tensor:
         flat = self.flatten(gradient)  # proju is linear, but need not be its own adjoint
-        pulled = value_and_gradient(lambda z: (self.flatten(self.proju(x, self.unflatten(z))) * flat, ()), flat)[1]
+        pulled = value_and_gradient(lambda z: self.flatten(self.proju(x, self.unflatten(z))) * flat, flat)[1]
         return self._whiten(x, pulled)
 
     def _finite(self, values: Tensor, otherwise: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def encode(value: Any, shared: dict[str, Any]) -> dict[str, Any]:
             if isinstance(item, Tensor):
                 tensors[places[id(item)]] = item
                 return places[id(item)]
-            return "cover" if isinstance(item, Cover) else names.get(id(item))
+            return ("cover", item.order) if isinstance(item, Cover) else names.get(id(item))
 
     stream = io.BytesIO()
     Writer(stream, protocol=5).dump(value)
@@ -40,6 +40,8 @@ def decode(record: dict[str, Any], shared: dict[str, Any], device: torch.device)
 
     class Reader(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
+            if isinstance(key, tuple):
+                return shared["cover"].in_order(key[1])
             return tensors[key] if isinstance(key, int) else shared[key]
 
         def find_class(self, module: str, name: str) -> Any:

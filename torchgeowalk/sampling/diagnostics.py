@@ -44,20 +44,19 @@ def _moments(manifold: Manifold, points: Tensor, energies: Tensor) -> tuple[Tens
     center, gain = standardiser(last)
     white = ((last - center) * gain).nan_to_num(0)
     axes = torch.linalg.eigh(white.mT @ white)[1][..., -2:]
-    width = last.shape[-1] + axes.shape[-1]
-    halves, squares = last.new_zeros(2, problems, walkers, 2 * width), last.new_zeros(problems, walkers, width)
-    middle, chunk = draws // 2, max(1, 2**17 // (problems * walkers * width))
-    for half, (start, stop) in zip(halves, [(0, middle), (middle, draws)], strict=True):
-        for first in range(start, stop, chunk):
-            rows = slice(first, min(first + chunk, stop))
-            z = statistics(manifold, points[rows], energies[rows] - zero, 128).sub_(center).mul_(gain)
-            z = torch.cat([z, z @ axes], -1).clamp_(-1e8, 1e8)
-            for total in (half[..., :width], half[..., width:], squares):
-                total += z.sum(0) if len(z) > 1 else z[0]
-                z.mul_(z)
-    square = torch.cat([halves.sum(0)[..., width:], squares], -1).mean(1, dtype=torch.float64) / draws
-    early, late = halves.double().transpose(1, 2)
-    return early / max(middle, 1), late / (draws - middle), square
+    middle, sums = draws // 2, []
+    halves = torch.arange(draws, device=last.device) >= middle
+    halves = torch.stack([~halves, halves]).to(last.dtype)
+    # Each walker's draws lie together in memory, and a few walkers' statistics fit in the cache.
+    chunk = max(1, (2**19 if last.is_cpu else 2**25) // (problems * draws * last.shape[-1]))
+    for x, energy in zip(points.movedim(0, 2).split(chunk, 1), energies.movedim(0, 2).split(chunk, 1), strict=True):
+        z = statistics(manifold, x, energy - zero.unsqueeze(-1), 128).sub_(center[:, None]).mul_(gain[:, None])
+        z = torch.cat([z, (z.flatten(1, 2) @ axes).unflatten(1, z.shape[1:3])], -1).clamp_(-1e8, 1e8)
+        sums.append(torch.cat([halves @ z, halves @ z.square_(), halves @ z.square_()], -1))
+    early, late = torch.cat(sums, 1).double().permute(2, 1, 0, 3)
+    width = early.shape[-1] // 3
+    square = (early + late)[..., width:].mean(0) / draws
+    return early[..., : 2 * width] / max(middle, 1), late[..., : 2 * width] / (draws - middle), square
 
 
 def diagnose(manifold: Manifold, points: Tensor, energies: Tensor, island: Tensor) -> Diagnosis:

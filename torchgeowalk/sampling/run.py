@@ -125,15 +125,17 @@ def _plan_more(chains: Chains, diagnosis: Diagnosis, goal: float, limit: float) 
         needed = needed.maximum((diagnosis.rhat - 1) / 0.01)
     hopeless = (diagnosis.turnover < 1.2) & ~diagnosis.drifting & (chains.count >= 32)
     growth = float(torch.where(hopeless | ~verdict.spared(chains.faults(), needed), 0, needed).max())
-    # Once the chains mix, their ESS grows in proportion to their length.
-    more = math.ceil(chains.count * min(3 if diagnosis.turnover.min() < 4 else 100, 1.05 * growth - 1)) + 1
+    # Once the chains mix, their ESS grows in proportion to their length. Short chains flatter it a little.
+    turnover = float(diagnosis.turnover.min())
+    margin = 1.04 + 0.5 / max(turnover, 4)
+    more = math.ceil(chains.count * min(3 if turnover < 4 else 100, margin * growth - 1)) + 1
     if growth <= 1 or chains.stalled or engine.out_of_time or walkers < 4 or engine.work + chains.work(more) > limit:
         return False
     if diagnosis.drifting.any() and chains.restarts < 8:
         more, chains.restarts = math.ceil(1.5 * chains.count), chains.restarts + 1
         chains.clear()
     # Memory stays within a few draws for each effective sample.
-    while (chains.count + more) * walkers > max(6 * goal, 64 * walkers) and chains.count > 1 and not chains.exact_thin:
+    while (chains.count + more) * walkers > max(4 * goal, 64 * walkers) and chains.count > 1 and not chains.exact_thin:
         chains.halve()
         more = math.ceil(more / 2)
     chains.plan(more)

@@ -96,6 +96,7 @@ def temper(
             population = hot_population(engine, hot, islands, walkers, population.state.point[:, :, 0], pick)
         if stage == 1:
             tune_step(engine, population)
+        engine.arrange(population)
         if cooling_stage(engine, population):
             return population, hot
         stage += 1

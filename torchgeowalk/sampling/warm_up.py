@@ -42,6 +42,7 @@ def warm_up(
     doubts = _imprecision(engine, population)
     if doubts and not target.batch:
         return WarmUp(population, population.steps, doubts)
+    engine.arrange(population)
     folds = 2 if population.weighted else 5
     forgot, population = once("settling", lambda: (settle(engine, population, folds), population))
     if not population.weighted:  # the walkers may since have gone where precision is worse

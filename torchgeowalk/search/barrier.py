@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.functions import value_and_gradient
+from torchgeowalk.manifolds.linalg import dot
 from torchgeowalk.search.base import resolution
-from torchgeowalk.search.curvature import dot
 from torchgeowalk.search.descent import Descent
 from torchgeowalk.search.objective import Objective
 
@@ -37,7 +37,7 @@ class BarrierDescent(Descent):
         mix = room.new_zeros(len(room), nearest.shape[-1], room.shape[-1]).scatter_(-1, nearest.mT, 1)
         mix = torch.cat([1 / room, mix], 1)
         copies = found["x"].unsqueeze(1).expand(*mix.shape[:2], *manifold.shape)
-        slopes = value_and_gradient(lambda x: ((region.levels(x) * mix).sum(-1), ()), copies)[1]
+        slopes = value_and_gradient(lambda x: (region.levels(x) * mix).sum(-1), copies)[1]
         rows = manifold.components(copies, slopes).nan_to_num(0, 0, 0)
         wall = -room.log().sum(-1, keepdim=True)
         return found | {"room": room, "nearest": nearest, "wall": wall, "push": rows[:, :1], "normals": rows[:, 1:]}
@@ -92,16 +92,16 @@ def _off_the_walls(objective: Objective, x: Tensor, length: float) -> Tensor:
     assert region is not None
     margin = torch.finfo(manifold.flatten(x).dtype).eps
 
-    def wall(x: Tensor) -> tuple[Tensor, tuple[()]]:
-        return -(margin - region.levels(x)).log().sum(-1), ()
+    def wall(x: Tensor) -> Tensor:
+        return -(margin - region.levels(x)).log().sum(-1)
 
     for halvings in range(8):
-        height, slope, _ = value_and_gradient(wall, x)
+        height, slope = value_and_gradient(wall, x)
         push = manifold.components(x, slope).nan_to_num(0, 0, 0)
         steepness = push.norm(dim=-1, keepdim=True).clamp_min(1e-30)
         close = steepness.squeeze(-1) * length > 10 * manifold.dim
         if not close.any():
             break
         y = manifold.walk(x, push * (-length / 2**halvings / steepness))[0]
-        x = torch.where(manifold.per_point(close & objective.target.inside(y) & (wall(y)[0] < height)), y, x)
+        x = torch.where(manifold.per_point(close & objective.target.inside(y) & (wall(y) < height)), y, x)
     return x

@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 
+from torchgeowalk.manifolds.linalg import dot
+
 #: With more coordinates than this, only the last ``MEMORY`` steps are remembered.
 DENSE, MEMORY = 256, 16
-
-
-def dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum(-1, keepdim=True)
 
 
 class Dense:

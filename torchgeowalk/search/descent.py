@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.engine import Engine
+from torchgeowalk.manifolds.linalg import dot
 from torchgeowalk.search import curvature
 from torchgeowalk.search.base import Bound, resolution
-from torchgeowalk.search.curvature import dot
 from torchgeowalk.search.objective import BatchObjective, Finished, Objective
 from torchgeowalk.target import Target
 

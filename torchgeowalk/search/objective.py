@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.engine import Engine
+from torchgeowalk.engine.compiler import any_count
 from torchgeowalk.search.footprint import Footprint
 from torchgeowalk.target import Geodesics, Target
 
@@ -109,7 +110,7 @@ class Objective:
         engine.compiler.spend(engine.compiler.estimate(1, x.numel()))
         if engine.compiler.active and count > 1 and not manifold.is_complex:
             # Populations grow and walkers retire, so one graph must serve every count.
-            x, steps = _any_count(x), None if steps is None else _any_count(steps)
+            x, steps = any_count(x), None if steps is None else any_count(steps)
             scored = engine.compiler(_score)(self.target, x, steps, home, gradient)
         else:
             scored = _score(self.target, x, steps, home, gradient)
@@ -148,9 +149,3 @@ class BatchObjective(Objective):
         self.point = torch.where(self.manifold.per_point(lowest < self.value), best, self.point)
         self.value = torch.minimum(lowest, self.value)
         self._check(self.stop_below is not None and bool((self.value <= self.stop_below).all()))
-
-
-def _any_count(x: Tensor) -> Tensor:
-    x = x.clone(memory_format=torch.contiguous_format)
-    torch._dynamo.mark_dynamic(x, 0)
-    return x

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.manifolds import Manifold
-from torchgeowalk.manifolds.covers import UNREACHED, Cover
+from torchgeowalk.manifolds.covers import UNREACHED, Cover, Pull
 from torchgeowalk.randomness import Randomness
 
 
@@ -38,6 +38,9 @@ class Geodesics:
 
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
         return q, 0.0
+
+    def linearize(self, q: Tensor) -> tuple[Tensor, Tensor | float, Pull]:
+        return q, 0.0, lambda slope: slope
 
     def velocity(self, q: Tensor, z: Tensor) -> Tensor:
         return self.manifold.gaussian(q, z)
@@ -106,6 +109,9 @@ class Shaped:
 
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
         return self.cover.lower(q)
+
+    def linearize(self, q: Tensor) -> tuple[Tensor, Tensor | float, Pull]:
+        return self.cover.linearize(q)
 
     def velocity(self, q: Tensor, z: Tensor) -> Tensor:
         return _apply(self.root, z)

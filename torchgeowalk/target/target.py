@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.functions import Function, call, value_and_gradient
-from torchgeowalk.manifolds import Manifold
+from torchgeowalk.manifolds import Manifold, linalg
+from torchgeowalk.manifolds.covers import Cover
 from torchgeowalk.regions import Region
 from torchgeowalk.target.motion import Geodesics, Motion, spread_over
 from torchgeowalk.target.reference import FittedReference, Reference, Unnormalised
@@ -68,6 +69,11 @@ class Target:
     def problems(self) -> int:
         return len(self.beta)
 
+    @property
+    def cover(self) -> Cover | None:
+        """The one in use, or else the manifold's."""
+        return self.manifold.cover() if isinstance(self.motion, Geodesics) else self.motion.cover
+
     def but(self, **changes: Any) -> "Target":
         return replace(self, **changes)
 
@@ -86,7 +92,7 @@ class Target:
         return values if values.dtype == torch.float64 else values.to(self.beta.dtype)
 
     def inside(self, x: Tensor) -> Tensor:
-        inside = self.manifold.flatten(x).sum(-1).isfinite()
+        inside = self.manifold.flatten(x).sum(-1).abs() < math.inf
         return inside if self.region is None else inside & self.region.contains(x, self.level)
 
     def evaluate(self, q: Tensor, fallback: Tensor | None = None, gradient: bool = False) -> State:
@@ -95,46 +101,49 @@ class Target:
         Where a position is outside the region, the function is given ``fallback``, a point inside, in its place.
         Without ``fallback``, the caller vouches for every position.
         """
-        if not gradient:
-            return self._evaluate(q, fallback, False)
-
-        def potential(q: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-            state = self._evaluate(q, fallback, True)
-            return self.potential(state), tuple(field for field in state[1:] if field is not None)
-
-        _, slope, found = value_and_gradient(potential, q)
-        fields = iter(found)
-        lifted = not isinstance(self.motion, Geodesics)
-        wanted = [True, lifted, lifted, self.reference is not None]
-        # Any force that depends only on the position keeps the dynamics exact, so a bad gradient can be dropped.
-        force = self.motion.force(q, slope.nan_to_num(0, 0, 0))
-        return State(q, *[next(fields) if want else None for want in wanted], force)  # type: ignore[arg-type, call-arg]
-
-    def _evaluate(self, q: Tensor, fallback: Tensor | None, wild: bool) -> State:
-        x, base = self.motion.lower(q)
-        lifted = not isinstance(self.motion, Geodesics)
+        motion, lifted = self.motion, not isinstance(self.motion, Geodesics)
+        x, base, pull = motion.linearize(q) if gradient else (*motion.lower(q), None)
         inside = None
-        if fallback is not None and (wild or lifted or self.region is not None or not self.manifold.compact):
+        if fallback is not None and (gradient or lifted or self.region is not None or not self.manifold.compact):
             if self.region is None and self.manifold.compact and isinstance(base, Tensor):
-                inside = base.isfinite()  # which vouches for the point, and saves a pass over it
+                inside = base.abs() < math.inf  # which vouches for the point, and saves a pass over it
             else:
-                inside = self.inside(x.detach())
-                inside = inside & base.isfinite() if isinstance(base, Tensor) else inside
-        safe = x if inside is None or fallback is None else torch.where(spread_over(inside, x), x, fallback)
-        if self.function is None:
-            energy = self.beta.new_zeros(q.shape[:3])
-        elif self.sampling:
-            energy = -self.values(safe)
-            energy = torch.where(energy.isnan(), -math.inf, energy)
-        else:
-            energy = self.values(safe)
-            energy = torch.where(energy.isnan(), math.inf, energy)
-        if inside is not None:
-            energy = torch.where(inside, energy, math.inf)
-        reference = None if self.reference is None else self.reference.lifted_energy(safe, q, base)
+                inside = self.inside(x) & (base.abs() < math.inf) if isinstance(base, Tensor) else self.inside(x)
+
+        def safe(x: Tensor) -> Tensor:
+            return x if inside is None or fallback is None else torch.where(spread_over(inside, x), x, fallback)
+
+        def reference_at(p: Tensor) -> Tensor:
+            y, height = motion.lower(p) if gradient else (x, base)
+            return self.reference.lifted_energy(safe(y), p, height)  # type: ignore[union-attr]
+
+        point = safe(x)
+        energy, slope = self._energy(point, gradient)
+        energy = energy if inside is None else torch.where(inside, energy, math.inf)
+        reference = force = None
+        if pull is not None:
+            slope = pull(slope * spread_over(self.beta * (-1 if self.sampling else 1), slope))
+            if self.reference is not None:
+                reference, more = value_and_gradient(reference_at, q)
+                slope = slope + spread_over(1 - self.beta, more) * more
+            # Any force that depends only on the position keeps the dynamics exact, so a bad gradient can be dropped.
+            # Outside the region it is that of the stand-in, but no such state is ever accepted.
+            force = motion.force(q, linalg.finite_part(slope))
+        elif self.reference is not None:
+            reference = reference_at(q)
         if not lifted:
-            return State(q, energy, reference=reference)
-        return State(q, energy, safe, base if isinstance(base, Tensor) else torch.full_like(energy, base), reference)
+            return State(q, energy, reference=reference, force=force)
+        return State(
+            q, energy, point, base if isinstance(base, Tensor) else torch.full_like(energy, base), reference, force
+        )
+
+    def _energy(self, x: Tensor, gradient: bool) -> tuple[Tensor, Any]:
+        """As ``State`` holds it, and if asked for, the gradient of the user's function."""
+        if self.function is None:
+            return self.beta.new_zeros(x.shape[:3]), torch.zeros_like(x) if gradient else None
+        values, slope = value_and_gradient(self.values, x) if gradient else (self.values(x), None)
+        values = torch.where(values == values, values, math.inf)
+        return -values if self.sampling else values, slope
 
     def potential(self, state: State) -> Tensor:
         """Minus the log density of the positions. ``beta`` is never quite 0, so infinite energies stay infinite."""

@@ -38,7 +38,7 @@ def check_cover(cover: Cover, x: Tensor, random: Randomness, judge: Judge, draws
     judge.small("cover: offset inverts move", gap(c, cover.offset(q, moved)))
     judge.small("cover: center", gap(q[:, None], cover.center(q[:, None].expand(-1, 3, -1))))
     gradient = random.normal(len(x), cover.size)
-    slopes = value_and_gradient(lambda c: (cover.move(q, c) * gradient, ()), 0 * c)[1]
+    slopes = value_and_gradient(lambda c: cover.move(q, c) * gradient, 0 * c)[1]
     judge.small("cover: components", gap(slopes, cover.components(q, gradient)))
     if cover.dim == manifold.dim:
         start = q.unsqueeze(1).expand(-1, cover.dim, -1)

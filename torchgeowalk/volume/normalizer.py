@@ -130,7 +130,8 @@ def normalise(
 
 def _bridge(call: Call, pilot: Samples) -> Bridge:
     manifold = call.target.manifold
-    fitted = (cover := manifold.cover()) and FittedBridge(call.engine, call.target, pilot, cover)
+    cover = (pilot.warm.population.target if pilot.warm else call.target).cover
+    fitted = cover and FittedBridge(call.engine, call.target, pilot, cover)
     narrows = not fitted or not (fitted.fits or manifold.quotient or pilot.warm is None)
     # Estimates of Z and of 1 / Z cannot be pooled, so all ranks go the same way.
     return NarrowingBridge(call.engine, call.target, pilot) if all(call.team.gather(narrows)) or not fitted else fitted
