@@ -69,18 +69,31 @@ def call(name: str, function: Function, x: Tensor, ndim: int, batch: int | None 
     return values.reshape(leading)
 
 
-def value_and_gradient(function: Function, x: Tensor) -> tuple[Tensor, Tensor]:
-    """``function(x)``, and the gradient of its sum."""
+def with_pullback(function: Function, x: Tensor) -> tuple[Tensor, Callable[[Tensor | None], Tensor]]:
+    """``function(x)``, and a map for one use, from weights to the gradient of its weighted sum. ``None`` means ones."""
     if torch.compiler.is_compiling():
         value, pull = torch.func.vjp(function, x)[:2]
-        return value, pull(torch.ones_like(value))[0]
-    # Outside the compiler, plain autograd has less overhead and accepts every custom autograd.Function.
+        return value, lambda weights: pull(torch.ones_like(value) if weights is None else weights)[0]
+    # Outside the compiler, plain autograd has less overhead and accepts every custom autograd.Function. The first use
+    # of torch.func, or of grad_outputs, would also spend up to a second on imports.
     with torch.enable_grad():
         leaf = x.detach().requires_grad_()
         value = function(leaf)
+
+    def gradient(weights: Tensor | None) -> Tensor:
         if not value.requires_grad:
-            return value, torch.zeros_like(x)
-        return value.detach(), torch.autograd.grad(value, leaf, torch.ones_like(value), materialize_grads=True)[0]
+            return torch.zeros_like(x)
+        with torch.enable_grad():
+            total = (value if weights is None else value * weights).sum()
+        return torch.autograd.grad(total, leaf, materialize_grads=True)[0]
+
+    return value.detach(), gradient
+
+
+def value_and_gradient(function: Function, x: Tensor) -> tuple[Tensor, Tensor]:
+    """``function(x)``, and the gradient of its sum."""
+    value, pull = with_pullback(function, x)
+    return value, pull(None)
 
 
 def directional_derivative(function: Function, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_map_only
 
 import torchgeowalk as gw
 from torchgeowalk.engine import Engine
@@ -65,9 +66,12 @@ def setting(manifold, kernel, shaped, kind, dtype, device, step=0.2):
     x = home.to(device).expand(1, 2, 4, *manifold.shape).contiguous()
     state = target.evaluate(motion.lift(x, random), x, kernel.uses_gradient)
     tuning = kernel.start(target, step * beta) | {"leaps": 2, "tries": 2, "chosen": True}
-    tuning = kernel.plan(target, tuning | {"step": torch.tensor(step)}) | {
-        "step": tuning["step"]
-    }  # planning may read it
+    if device.type == "meta":  # planning reads the walkers
+        tuning |= tree_map_only(
+            torch.Tensor, lambda t: t.to(device), setting(manifold, kernel, shaped, kind, dtype, None)[2]
+        )
+    else:
+        tuning = kernel.plan(target, state, tuning)
     return target, state, tuning, lambda: tuple(part[0] for part in kernel.noise(target, tuning, random, 1, 1, 2, 4))
 
 

@@ -41,18 +41,6 @@ def _steps(kernel: Kernel, target: Target, state: State, tuning: Tuning, noise: 
     return state, Info(total, divergent)
 
 
-def _curvature(target: Target, state: State) -> Tensor:
-    """Of each problem's potential, for each direction and in the motion's units: the mean square of the force."""
-    assert state.force is not None
-    motion, few = target.motion, math.ceil(256 / state.energy.shape[1])
-    q, force = state.position[:, :, :few], state.force[:, :, :few]
-    squares = motion.pair(q, force, motion.sharp(force)).flatten(1)
-    squares = torch.minimum(squares, 5 * squares.median(-1, keepdim=True).values).mean(-1).view(-1, 1, 1)
-    if isinstance(motion, Shaped):  # whose units make it 1, unless walls or separate modes confine the walkers
-        return (squares / motion.cover.dim).clamp_max(1)
-    return squares / target.manifold.dim
-
-
 class Engine:
     """Advances populations, and keeps a run's random numbers, counts, clock and observers."""
 
@@ -135,9 +123,8 @@ class Engine:
             offsets = cover.offset(centers, q)
             forces = None if state.force is None else state.force.flatten(1, 2)[:, ::every]
             population.target = target.but(motion=fit_shape(target.motion, offsets, forces))
-        if state.force is not None:
-            population.tuning = {**population.tuning, "curvature": _curvature(population.target, state)}
-        population.tuning = population.kernel.plan(population.target, population.tuning)
+        few = state.map(lambda field: field[:, :, : math.ceil(256 / field.shape[1])])
+        population.tuning = population.kernel.plan(population.target, few, population.tuning)
 
     def arrange(self, population: Population) -> None:
         """Change to the cover that suits the walkers best. Positions that were kept elsewhere lose their meaning."""

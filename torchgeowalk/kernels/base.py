@@ -59,8 +59,8 @@ class Kernel:
         """The first tuning, from a guess at a good step."""
         return {"step": step}
 
-    def plan(self, target: Target, tuning: Tuning) -> Tuning:
-        """Before each stage of tuning: choose what depends on the target's shape, or needs a host read."""
+    def plan(self, target: Target, state: State, tuning: Tuning) -> Tuning:
+        """Before each stage of tuning: choose what depends on a sample of the walkers, or needs a host read."""
         return tuning
 
     def variants(self, tuning: Tuning) -> list[Tuning]:

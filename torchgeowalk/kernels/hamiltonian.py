@@ -48,7 +48,8 @@ class Hamiltonian(Kernel):
     def start(self, target: Target, step: Tensor) -> Tuning:
         return {"step": step, "leaps": 3, "chosen": False, "table": None}
 
-    def plan(self, target: Target, tuning: Tuning) -> Tuning:
+    def plan(self, target: Target, state: State, tuning: Tuning) -> Tuning:
+        tuning = {**tuning, "curvature": _curvature(target, state)}
         if not tuning["chosen"]:
             step, leaps, turn = tuning.get("bearable", tuning["step"]), tuning["leaps"], 0.7
             if isinstance(target.motion, Shaped):
@@ -56,9 +57,9 @@ class Hamiltonian(Kernel):
                 leaps = min(math.ceil(1.6 / float(step.quantile(0.3))), 24)
                 turn = min(1.65 / leaps, 1.35)
             # Acceptance alone would let a path swing right across the well, to a point just as far from its centre.
-            longest = turn * tuning.get("curvature", torch.zeros_like(step)).rsqrt()
+            longest = turn * tuning["curvature"].rsqrt()
             tuning = {**tuning, "leaps": leaps, "longest": longest, "step": torch.minimum(step, longest)}
-        return {**tuning, "table": billiard_table(target, tuning["step"])}
+        return {**tuning, "table": billiard_table(target, state.position, tuning["step"], tuning["leaps"])}
 
     def tune(self, target: Target, tuning: Tuning, info: Info) -> Tuning:
         step = super().tune(target, tuning, info)["step"]
@@ -93,6 +94,17 @@ class Hamiltonian(Kernel):
         if target.region is not None:  # turning back costs no acceptance, but a step that often does is too long
             probability = probability * (1 - flight.turns / tuning["leaps"]) ** 2
         return state, Info(probability, divergent)
+
+
+def _curvature(target: Target, state: State) -> Tensor:
+    """Of each problem's potential, for each direction and in the motion's units: the mean square of the force."""
+    motion = target.motion
+    assert state.force is not None
+    squares = motion.pair(state.position, state.force, motion.sharp(state.force)).flatten(1)
+    squares = torch.minimum(squares, 5 * squares.median(-1, keepdim=True).values).mean(-1).view(-1, 1, 1)
+    if isinstance(motion, Shaped):  # whose units make it 1, unless walls or separate modes confine the walkers
+        return (squares / motion.cover.dim).clamp_max(1)
+    return squares / target.manifold.dim
 
 
 def _kick(target: Target, state: State, velocity: Tensor, time: Tensor) -> Tensor:

@@ -23,7 +23,8 @@ class Table(NamedTuple):
     bounces: int
 
 
-def billiard_table(target: Target, step: Tensor) -> Table | None:
+def billiard_table(target: Target, q: Tensor, step: Tensor, leaps: int) -> Table | None:
+    """With room for the bounces that walkers like ``q`` make in a step."""
     motion = target.motion
     walls = target.region.walls() if target.region is not None and isinstance(motion, Shaped) else None
     if walls is None or not isinstance(motion, Shaped) or target.problems * len(walls[0]) ** 2 > 2**26:
@@ -32,39 +33,43 @@ def billiard_table(target: Target, step: Tensor) -> Table | None:
     pushes = motion.sharp(normals.expand(target.problems, 1, -1, -1)).squeeze(1)
     lengths = (pushes * normals).sum(-1, keepdim=True).clamp_min(1e-30)
     rebounds = 2 * torch.cat([pushes, pushes @ normals.mT], -1) / lengths
-    # In units of the region's spread, a path meets some 0.4 walls for each dimension. Leave room for the longest.
-    most = 2.5 + 0.75 * min(normals.shape) * float(step.median())
+    # Rice's formula for the rate of crossings, with the density at the walls from the median gap to the nearest.
+    gaps = ((offsets - q.flatten(1, 2) @ normals.mT) * lengths.mT.rsqrt()).amin(-1)
+    mean = min(float(step.median() * math.log(2) / math.sqrt(2 * math.pi) / gaps.median().clamp_min(1e-9)), 100)
+    most = 1 + mean + math.sqrt(2 * math.log(2 * leaps) * mean)
     return Table(normals, offsets, rebounds.flatten(0, 1), _GROUP * min(math.ceil(most / _GROUP), 8))
 
 
-def bounce(table: Table, position: Tensor, velocity: Tensor, left: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Move to the next wall and reflect, or for the time that is left. ``position`` is ``(q, A q - b)``."""
-    m, n = table.normals.shape
-    rates = velocity[..., n:]
-    pace, wall = (rates / position[..., n:].clamp_max(-1e-30)).min(-1, keepdim=True)
-    time = torch.where(pace < 0, -1 / pace, math.inf)
-    hit = time < left
-    time = torch.minimum(time, left)
-    first = m * torch.arange(len(position), device=position.device).view(-1, 1, 1, 1)
-    rebound = table.rebounds.index_select(0, (first + wall).flatten()).view(velocity.shape)
-    reflected = torch.addcmul(velocity, rebound, rates.gather(-1, wall) * hit, value=-1)
-    return torch.addcmul(position, velocity, time), reflected, left - time
+def _first_wall(paces: Tensor) -> tuple[Tensor, Tensor]:
+    if not (torch.compiler.is_compiling() and paces.is_cpu):
+        return paces.max(-1, keepdim=True)
+    pace = paces.amax(-1, keepdim=True)  # the compiler vectorises this, but not argmax
+    walls = torch.arange(paces.shape[-1], dtype=paces.dtype, device=paces.device)
+    return pace, ((paces == pace) * walls).amax(-1, keepdim=True).long()
 
 
-def _bounces(table: Table, *flight: Tensor) -> tuple[Tensor, ...]:
+def _bounces(pushes: Tensor, rebounds: Tensor, *flight: Tensor) -> tuple[Tensor, ...]:
+    """Several times, move to the next wall and reflect, or for the time that is left."""
+    q, v, gaps, rates, left = flight
+    first = gaps.shape[-1] * torch.arange(len(gaps), device=gaps.device).view(-1, 1, 1, 1)
     for _ in range(_GROUP):
-        flight = bounce(table, *flight)
-    return flight
+        pace, wall = _first_wall(rates / gaps.clamp_min(1e-30))
+        hit, row = pace * left > 1, (first + wall).flatten()
+        time, blow = torch.where(hit, 1 / pace, left), rates.gather(-1, wall) * hit
+        q, gaps, left = torch.addcmul(q, v, time), torch.addcmul(gaps, rates, time, value=-1), left - time
+        v = torch.addcmul(v, pushes.index_select(0, row).view(v.shape), blow, value=-1)
+        rates = torch.addcmul(rates, rebounds.index_select(0, row).view(rates.shape), blow, value=-1)
+    return q, v, gaps, rates, left
 
 
 def billiard(table: Table, q: Tensor, v: Tensor, time: Tensor, jit: Jit) -> tuple[Tensor, Tensor, Tensor]:
     """Exact reflections. A path with too many fails, and so would its reverse: the last result is 0 or ``-inf``."""
-    position = torch.cat([q, q @ table.normals.mT - table.offsets], -1)
-    velocity, left = torch.cat([v, v @ table.normals.mT], -1), time.unsqueeze(-1)
+    pushes, rebounds = (part.contiguous() for part in table.rebounds.split(table.normals.shape[::-1], -1))
+    gaps, rates = torch.nn.functional.linear(q, -table.normals, table.offsets), v @ table.normals.mT
+    left = time.unsqueeze(-1)
     for _ in range(table.bounces // _GROUP):
-        position, velocity, left = jit(_bounces)(table, position, velocity, left)
-    n = q.shape[-1]
-    return position[..., :n].contiguous(), velocity[..., :n], (left.squeeze(-1) == 0).to(q.dtype).log()
+        q, v, gaps, rates, left = jit(_bounces)(pushes, rebounds, q, v, gaps, rates, left)
+    return q, v, (left.squeeze(-1) == 0).to(q.dtype).log()
 
 
 def glance(target: Target, q: Tensor, v: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor | float, Tensor]:

@@ -66,7 +66,7 @@ class HitAndRun(Slice):
     Chords are exact for balls and polytopes on spheres and in flat space. Other regions, and densities, use shrinkage.
     """
 
-    def plan(self, target: Target, tuning: Tuning) -> Tuning:
+    def plan(self, target: Target, state: State, tuning: Tuning) -> Tuning:
         uniform = target.function is None and target.reference is None
         return {**tuning, "tries": 2 if uniform and target.region is not None and target.region.connected else 4}
 

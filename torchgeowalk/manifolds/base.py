@@ -221,6 +221,10 @@ class Manifold(geoopt.Manifold):
         y, _, log_jacobian = self.flow(x, self.gaussian(x, c))
         return y, log_jacobian
 
+    def retract(self, x: Tensor, c: Tensor) -> Tensor:
+        """The end of ``walk``, to first order in ``c``. Minimising needs no more, so override it if that is cheaper."""
+        return self.walk(x, c)[0]
+
     def uniform(self, z: Tensor) -> Tensor:
         """Standard normals ``(..., uniform_size)`` as uniform points."""
         raise NotImplementedError

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgeowalk.functions import with_pullback
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.randomness import Randomness
 
@@ -43,12 +44,13 @@ class Cover:
         if type(self).lower is Cover.lower:
             return *self.lower(q), self.manifold.flatten
 
-        def lower(q: Tensor) -> tuple[Tensor, Tensor]:
+        def lower(q: Tensor) -> Tensor:
             x, energy = self.lower(q)
-            return x, energy + torch.zeros_like(q[..., 0])
+            return torch.cat([self.manifold.flatten(x), (energy + torch.zeros_like(q[..., 0])).unsqueeze(-1)], -1)
 
-        (x, energy), pull = torch.func.vjp(lower, q)[:2]
-        return x, energy, lambda slope: pull((slope, torch.ones_like(energy)))[0]
+        both, pull = with_pullback(lower, q)
+        x, energy = self.manifold.unflatten(both[..., :-1].contiguous()), both[..., -1]
+        return x, energy, lambda slope: pull(torch.nn.functional.pad(self.manifold.flatten(slope), (0, 1), value=1))
 
     def order_for(self, x: Tensor) -> Any:
         """The ``order`` in which the law of the independent points ``(n, *shape)`` is nearest to a Gaussian."""

@@ -8,7 +8,7 @@ from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.covers import Cover
 from torchgeowalk.manifolds.frame_cover import FrameCover
-from torchgeowalk.manifolds.stiefel import frame_geodesic, frame_walk
+from torchgeowalk.manifolds.stiefel import frame_geodesic, frame_retract, frame_walk
 
 
 def projector_entries(x: Tensor) -> Tensor:
@@ -46,6 +46,9 @@ class Grassmann(Manifold):
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
         return frame_walk(self, x, c, turns=False), 0.0
+
+    def retract(self, x: Tensor, c: Tensor) -> Tensor:
+        return frame_retract(self, x, c)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         sines, cosines = torch.linalg.svdvals(self.proju(x, y - x)), torch.linalg.svdvals(x.mT @ y)

@@ -74,6 +74,11 @@ def reorthonormalize(x: Tensor) -> Tensor:
     return x + matmul(x, 0.5 * (eye(x) - matmul(x.mH, x)))
 
 
+def orthonormalize(x: Tensor) -> Tensor:
+    """Gram-Schmidt by a Cholesky factor, which is fast, and accurate if the columns are far from dependent."""
+    return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(x.mH @ x)[0].mH, x, upper=True, left=False)
+
+
 def polar(x: Tensor) -> Tensor:
     """The nearest matrix with orthonormal columns."""
     left, _, right = torch.linalg.svd(x, full_matrices=False)

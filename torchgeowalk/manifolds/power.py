@@ -125,6 +125,9 @@ class Power(Manifold):
         y, log_jacobian = self.base.walk(x, self._split(c))
         return y, _total(log_jacobian, self.k)
 
+    def retract(self, x: Tensor, c: Tensor) -> Tensor:
+        return self.base.retract(x, self._split(c))
+
     def uniform(self, z: Tensor) -> Tensor:
         return self.base.uniform(self._split(z))
 

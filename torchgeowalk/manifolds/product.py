@@ -138,6 +138,9 @@ class Product(Manifold):
         points, log_jacobians = zip(*self._each("walk", x, extra=c.split(self.noise_sizes, -1)), strict=True)
         return self._join(points), sum(log_jacobians)
 
+    def retract(self, x: Tensor, c: Tensor) -> Tensor:
+        return self._join(self._each("retract", x, extra=c.split(self.noise_sizes, -1)))
+
     def uniform(self, z: Tensor) -> Tensor:
         return self._join(self._each("uniform", extra=z.split(self.uniform_sizes, -1)))
 

@@ -48,6 +48,10 @@ def frame_walk(manifold: Manifold, x: Tensor, c: Tensor, turns: bool) -> Tensor:
     return linalg.reorthonormalize(x + _combine(x, v, _frame_change(x, v, manifold.reach, turns, x.shape[-1])))
 
 
+def frame_retract(manifold: Manifold, x: Tensor, c: Tensor) -> Tensor:
+    return linalg.orthonormalize(x + manifold.gaussian(x, linalg.shorten(c, 4.0)))
+
+
 class Stiefel(geoopt.EuclideanStiefel, Manifold):
     """Frames ``(n, p)`` with orthonormal columns and the Frobenius metric. ``Stiefel(n, n)`` is all of O(n)."""
 
@@ -76,6 +80,9 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
         return frame_walk(self, x, c, turns=True), 0.0
+
+    def retract(self, x: Tensor, c: Tensor) -> Tensor:
+        return frame_retract(self, x, c)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self._kept(angle(x[..., 0], y[..., 0]), keepdim) if self.has_distance else super().dist(x, y)

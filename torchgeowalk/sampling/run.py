@@ -125,10 +125,10 @@ def _plan_more(chains: Chains, diagnosis: Diagnosis, goal: float, limit: float) 
         needed = needed.maximum((diagnosis.rhat - 1) / 0.01)
     hopeless = (diagnosis.turnover < 1.2) & ~diagnosis.drifting & (chains.count >= 32)
     growth = float(torch.where(hopeless | ~verdict.spared(chains.faults(), needed), 0, needed).max())
-    # Once the chains mix, their ESS grows in proportion to their length. Short chains flatter it a little.
-    turnover = float(diagnosis.turnover.min())
-    margin = 1.04 + 0.5 / max(turnover, 4)
-    more = math.ceil(chains.count * min(3 if turnover < 4 else 100, margin * growth - 1)) + 1
+    # Once the chains mix, their ESS grows in proportion to their length. Short chains flatter it, and to fall just
+    # short would cost another diagnosis of all the draws, so a long way is measured again after its first part.
+    factor = 1.08 * growth if growth < 12 else min(growth / 6, 100)
+    more = math.ceil(chains.count * (min(factor, 4 if diagnosis.turnover.min() < 4 else 100) - 1)) + 1
     if growth <= 1 or chains.stalled or engine.out_of_time or walkers < 4 or engine.work + chains.work(more) > limit:
         return False
     if diagnosis.drifting.any() and chains.restarts < 8:

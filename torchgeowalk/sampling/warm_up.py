@@ -140,7 +140,7 @@ def _add_crossings(
     if cover is None or target.batch or convex or cover.dim > 256 or not (free or isinstance(target.motion, Shaped)):
         return population, [], population.state.point[:, 0]
     count = population.size[1] * population.size[2]
-    scouts = int(min(max(32 * min(count, 1024), 8 * min(ess, 30000)), 2**21 / manifold.size))
+    scouts = int(min(max(32 * min(count, 1024), 8 * min(ess, 30000)), 2**20 / manifold.size))
     modes, missed, peaks = find_modes(engine, population, hot, init, scouts, even)
     if len(modes) == 1 or (forgot and not missed) or engine.out_of_time:
         return population, [], peaks[None]

@@ -38,7 +38,7 @@ class _Frame(Geodesics):
 def _score(target: Target, x: Tensor, steps: Tensor | None, home: Tensor | None, gradient: bool) -> Scored:
     """For ``x`` of shape ``(n, *shape)``."""
     if steps is not None:
-        x = target.manifold.walk(x, steps)[0]
+        x = target.manifold.retract(x, steps)
     state = target.evaluate(x.unflatten(0, (target.problems, 1, -1)), home, gradient)
     return Scored(x, state.energy.flatten(), None if state.force is None else state.force.flatten(0, 2))
 

@@ -144,12 +144,12 @@ Motion = Geodesics | Shaped
 
 def tamed(rows: Tensor) -> Tensor:
     """In double precision, with outliers shortened. Their directions, which hold the correlations, are kept."""
-    rows = torch.where(rows == UNREACHED, 0, rows).double()
+    rows = rows.masked_fill(rows == UNREACHED, 0)
     sizes = rows.abs()
     typical = sizes[..., :: max(1, rows.shape[-2] // 63), :].median(-2, keepdim=True).values
     lengths = (sizes / torch.where(typical > 0, typical, math.inf)).sum(-1, keepdim=True)
     limit = 4 * lengths.median(-2, keepdim=True).values
-    return rows * torch.where((lengths > limit) & (limit > 0), limit / lengths, 1)
+    return (rows * torch.where((lengths > limit) & (limit > 0), limit / lengths, 1)).double()
 
 
 def fit_shape(motion: Shaped, offsets: Tensor, forces: Tensor | None) -> Shaped:
