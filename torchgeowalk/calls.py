@@ -85,6 +85,9 @@ def open_call(
         device,
     )
     max_seconds = None if max_seconds is None else checks.positive("max_seconds", max_seconds)
+    # Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it hands every step's
+    # temporaries back to the system, and the page faults can double a run's time.
+    torch.empty(2**25 - 2**13, dtype=torch.uint8, device="cpu")
     region = region and region.prepared(dtype, device, batch)
     beta = torch.ones(batch or 1, 1, 1, dtype=dtype, device=device)
     target = Target(manifold, region, function, sampling, batch, Geodesics(manifold), beta)

@@ -49,8 +49,9 @@ def test_a_copy_continues_alike_and_alone(build, clone, tmp_path):
     optimizer = build(grouped(model), writer=tmp_path)
     train(model, optimizer, range(3))
     twin, twins = clone((model, optimizer))
+    before = copy.deepcopy(twin)
     train(model, optimizer, range(3, 6))
-    assert not equal(model, twin)
+    assert equal(twin, before) and twins.run["steps"] == 3
     train(twin, twins, range(3, 6))
     assert equal(model, twin)
 

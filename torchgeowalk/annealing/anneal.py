@@ -28,7 +28,6 @@ _ADVICE = {
     "flat": "The objective was the same at every point tried. If it is lower somewhere, give such a point as init.",
     "unbounded": "The objective seems to have no lower bound. Check its sign, or pass a bounded region.",
     "interrupted": "It was interrupted.",
-    "agreement": "A last descent found a better value. Run again from the result, as init.",
 }
 
 

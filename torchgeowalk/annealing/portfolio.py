@@ -36,7 +36,10 @@ class Portfolio:
             self.errands.stage(run)
         else:
             runners_up.confirm(run)
-            return self.verdict
+            if self.verdict == "stalled" or run.tally.at(run.objective.value) >= run.quorum:
+                return self.verdict
+            self.verdict = None  # one of them has become the best, and needs its own quorum
+            self._review(run, self.errands)
         return None
 
     def _turn(self, run: Run) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.annealing.minimum import History, LocalMinimum, Minimum
+from torchgeowalk.annealing.spreading import CANDIDATES, spread_out
 from torchgeowalk.annealing.tally import Tally
 from torchgeowalk.calls import Call
 from torchgeowalk.engine.probes import check_function, has_gradient, has_normals
@@ -178,6 +179,9 @@ class Groundwork:
 class Run(Groundwork):
     """One problem."""
 
+    #: The latest points that were screened, if new ones are to avoid them.
+    _tried: Tensor | None = None
+
     def __init__(self, call: Call, init: Tensor | None, limited: bool, budget: float, stop_below: float | None) -> None:
         super().__init__(call, init, limited)
         self.objective = Objective(call.engine, call.target, self.home[0], budget, stop_below)
@@ -193,18 +197,30 @@ class Run(Groundwork):
         """``count`` starts, each the best of several draws. The first are those that the survey found."""
         x, self._scored = self._scored[:count], self._scored[:0]
         if missing := count - len(x):
-            more = self.draw(missing * self.choice)
+            more = self._untried(max(missing, 4 if self.choice > 1 else 1) * self.choice)
             if self.choice > 1:
                 more = more[self.objective(more).values.argsort()[:missing]]
             x = torch.cat([x, more])
         return x
 
+    def _untried(self, count: int) -> Tensor:
+        if self._tried is None:
+            return self.draw(count)
+        x = spread_out(self.manifold, self.draw(CANDIDATES * count), self._tried)
+        self._tried = torch.cat([self._tried[-1024:], x])
+        return x
+
     def survey(self, gradient: bool | str) -> bool:
         """Score the user's starts and some draws, and probe the objective. Returns whether its values vary."""
         objective, given = self.objective, 0 if self.init is None else self.init.shape[1]
-        x = self.draw(max(8, 4 * self.choice))
-        x = x if self.init is None else torch.cat([self.init[0], x])
+        x = self.draw(8) if self.init is None else torch.cat([self.init[0], self.draw(8)])
         values = objective.measure(x)
+        # Spreading costs as much as a light objective does.
+        if self.choice >= 32 and objective.width <= 64 and objective.region is None and self.manifold.compact:
+            self._tried = x
+        if self.choice > 2:
+            more = self._untried(4 * self.choice - 8)
+            x, values = torch.cat([x, more]), torch.cat([values, objective(more).values])
         while (values == objective.value).all():
             if self.engine.evaluations > SURVEY_LIMIT or objective.value == -math.inf:
                 return False

@@ -105,7 +105,7 @@ class Jumps(Strategy):
 
 
 class Hopping(Strategy):
-    """Annealing over local minima. The better half of the chains hop and descend, and the others start afresh."""
+    """Annealing over local minima. The better chains hop and descend, and the others start afresh."""
 
     #: The last round, the points and values from which its chains hopped, and how far they did.
     last: Quench
@@ -115,17 +115,20 @@ class Hopping(Strategy):
 
     def begin(self, run: Run) -> Task:
         manifold, tally, n = run.manifold, run.tally, run.manifold.noise_size
-        affordable = run.objective.left / (50 + 5 * manifold.dim)
+        # Rounds are wide to share the cost of a call, which gains nothing if the objective must be called in parts.
+        batch = run.objective.width
+        most = min(run.objective.left / (50 + 5 * manifold.dim), max(batch // 6, 1 + self.rounds // 2))
         if not self.rounds:
-            width = run.walkers or int(max(1, min(4 if n < 128 else 1, affordable)))
+            width = run.walkers or int(max(1, min(4, 2048 // n, most)))
             starts, temperature = run.screen(width), run.spread / math.sqrt(manifold.dim / 2)
             self.last = Quench(run, starts, tally.enrol(width), run.stride, temperature)
             self.x, self.values = starts[:0], self.last.descent.values[:0]
             self.reach = 0.2 * min(1, math.sqrt(60 / manifold.dim))
             return self.last
         x, values = self._land(run)
-        width = run.walkers or int(max(2, min(2 * len(x), max(4, min(64, 4096 // n)), affordable)))
-        order = values.argsort()[: (width + self.rounds % 2) // 2]
+        width = run.walkers or int(max(1, min(2 * len(x), max(4, min(64, 4096 // n, batch // 2)), most)))
+        # In few dimensions, a start that is the best of many draws is a better bet than a hop.
+        order = values.argsort()[: (width + self.rounds % 2) // (4 if run.choice >= 32 else 2)]
         self.x, self.values, fresh = x[order], values[order], width - len(order)
         chains = [self.last.islands[index] for index in order.tolist()] + tally.enrol(fresh)
         temperature = max(0.3 * float(deviation(self.values)) if len(order) else 0, tally.tolerance)

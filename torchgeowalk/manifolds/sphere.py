@@ -60,6 +60,10 @@ class Sphere(geoopt.Sphere, Manifold):
         y = torch.addcmul(x * (1 - half * half), v, 2 * half / speed)
         return y / linalg.norm(y), 0.0
 
+    def retract(self, x: Tensor, c: Tensor) -> Tensor:
+        y = torch.addcmul(x + c, x, linalg.dot(x, c), value=-1)
+        return y * linalg.dot(y, y).rsqrt()
+
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self._kept(angle(x, y), keepdim)
 

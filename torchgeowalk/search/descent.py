@@ -108,10 +108,14 @@ class Descent:
         self.inverse.keep(self.survivors)
         self.points, self.values, self.slack = self.points.clone(), self.values.clone(), self.slack.clone()
         before = self._merit(now)[0]
-        trials = [self._trial(self.stages >= YOUTH or index >= TRIALS - 3) for index in range(TRIALS)]
+        trials = [self._trial(self.stages >= YOUTH) for _ in range(TRIALS - 3)]
+        # In so few dimensions, three trials learn the whole curvature, so they show the pace.
+        midway = self._merit(now)[0] if manifold.dim <= 4 else before
+        trials += [self._trial(True) for _ in range(3)]
         self.stages += 1
         kinked = torch.stack([kinks for _, _, kinks in trials[-3:] if kinks is not None]).any(0).flatten()
-        f, gained = now["f"].flatten(), (before - self._merit(now)[0]).flatten()
+        f, after = now["f"].flatten(), self._merit(now)[0]
+        gained, pace = (before - after).flatten(), (midway - after).flatten()
         length, promise = trials[-1][0].flatten(), trials[-1][1].flatten()
         floor = torch.finfo(f.dtype).eps * f.abs()
         now["idle"] = (now["idle"] + TRIALS).masked_fill_((gained > floor).view(-1, 1, 1), 0)
@@ -119,7 +123,7 @@ class Descent:
         settled |= now["idle"].flatten() > 12 + 2 * min(manifold.dim, 100)
         # Progress along ridges comes in fits and starts, so there it is judged over a longer time.
         lately = (self.past[self.stages * 2 // 3][active] - f).abs()
-        hope = torch.where(kinked, 6 * lately, (3 + self.stages) * gained) + promise
+        hope = torch.where(kinked, 6 * lately, (3 + self.stages) * pace) + promise
         settled, hope = self._review(settled, hope, gained + promise, floor)
         self.points[active], self.values[active], self.slack[active] = now["x"], f, hope.masked_fill(settled, 0)
         self.past.append(self.values)

@@ -97,7 +97,7 @@ class Objective:
             values = _score(self.target, head, None, None, False).values
         self.note(head, values)
         # On a CPU, temporaries that outgrow the cache cost several times as much for each point.
-        room, most = (2**21, 2**10) if x.is_cpu else (2**28, 2**16)
+        room, most = (3 * 2**20, 2**10) if x.is_cpu else (2**28, 2**16)
         self.width = max(1, min(most, max(room // footprint.largest, min(4, 2**27 // footprint.largest))))
         return self._join([values, self(self._cut(x, slice(first, None))).values]) if count > first else values
 
