@@ -51,9 +51,13 @@ def bowl(manifold: gw.Manifold, dtype: torch.dtype, device: str) -> Callable[[Te
     base = manifold.base_point(dtype, torch.device(device))
     generator = torch.Generator().manual_seed(manifold.size)
     step = torch.randn(manifold.noise_size, generator=generator).to(device, dtype) / manifold.dim**0.5
-    home = manifold.features(manifold.walk(base, 0.4 * step)[0])
+
+    def features(x: Tensor) -> Tensor:  # a Grassmannian's own are too few to tell all its points apart
+        return (x @ x.mT).flatten(-2) if isinstance(manifold, gw.Grassmann) else manifold.features(x)
+
+    home = features(manifold.walk(base, 0.4 * step)[0])
     weights = 10 ** torch.rand(len(home), generator=generator).to(device, dtype)
-    return lambda x: (manifold.features(x) - home).square() @ weights
+    return lambda x: (features(x) - home).square() @ weights
 
 
 def calls(manifold: gw.Manifold, dtype: torch.dtype, device: str) -> dict[str, Callable[..., Any]]:

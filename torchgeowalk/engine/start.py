@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.engine.choice import first_kernel, tune_step
-from torchgeowalk.engine.draws import exact_draws, select, valid
+from torchgeowalk.engine.closing import lower_level, penalise
+from torchgeowalk.engine.draws import exact_draws, valid
 from torchgeowalk.engine.engine import Engine
-from torchgeowalk.engine.mixing import advance, report, settle, stay
+from torchgeowalk.engine.mixing import settle, stay
 from torchgeowalk.engine.population import Population
 from torchgeowalk.kernels import GeodesicWalk, Kernel
 from torchgeowalk.manifolds import Euclidean
@@ -168,44 +169,10 @@ def scatter(engine: Engine, target: Target, x: Tensor) -> Tensor:
 def _close_in(
     engine: Engine, target: Target, islands: int, walkers: int, init: Tensor | None
 ) -> tuple[Tensor, bool] | None:
-    """Descend on the violation: lower the allowed level by stages, keeping the half of the walkers below it.
-
-    Separate pieces of the region keep their true shares. Returns ``None`` if the level does not reach 0.
-    """
-    region = target.region
-    assert region is not None
+    """Points inside, from points spread over the region with its levels relaxed, and whether they follow the law."""
     loose = target.but(function=None, level=torch.full_like(target.beta, torch.finfo(target.beta.dtype).max))
     # Relaxed this far, only the region's oracles, if any, constrain the walkers.
     x, weighted = _points(engine, loose, islands, walkers, init)
     population = engine.populate(loose, first_kernel(engine, loose, x), x)
-    population.weighted = bool(weighted)
-    if weighted is None:
-        population.weighted = settle(engine, population)
-    first = last = region.levels(x).amax(-1).flatten(1).median(-1).values
-    eps, stalled, limit = torch.finfo(target.beta.dtype).eps, torch.zeros_like(first), engine.work + 60
-    while stalled.max() < 8 and engine.work < limit and not engine.out_of_time:
-        report(engine, population, "finding the region", advance(engine, population, _lower_level)[0])
-        level = torch.as_tensor(population.target.level).flatten()
-        if not level.any():
-            x = population.state.point
-            # Rounding gives a surface some thickness, but no depth.
-            deep = (region.levels(x).amax(-1).flatten(1).median(-1).values < 0) | (first <= 0)
-            return (x, population.weighted) if deep.all() else None
-        slow = (level > 0) & ((level > last * (1 - 1e-4)) | (level < first * eps * eps))
-        stalled, last = (stalled + 1) * slow, level
-    return None
-
-
-def _lower_level(population: Population) -> tuple[Target, Tensor]:
-    assert population.target.region is not None
-    levels = population.target.region.levels(population.state.point).amax(-1)
-    level = levels.flatten(1).median(-1).values.clamp_min(0).view(-1, 1, 1)
-    below = levels <= level
-    alive = below.any(-1)
-    if not alive.all():  # an island with no walker left takes another's, and is no longer independent
-        own = torch.arange(alive.shape[1], device=alive.device).expand_as(alive)
-        donors = torch.where(alive, own, select(own, alive).spread(alive.shape[1]))
-        problems = torch.arange(len(alive), device=alive.device).unsqueeze(-1)
-        population.state, below = population.state.map(lambda field: field[problems, donors]), below[problems, donors]
-        population.weighted = False
-    return population.target.but(level=level), below.to(levels.dtype).log()
+    population.weighted = settle(engine, population) if weighted is None else weighted
+    return penalise(engine, population) or lower_level(engine, population)

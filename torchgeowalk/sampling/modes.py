@@ -16,7 +16,6 @@ from torchgeowalk.engine.draws import exact_draws
 from torchgeowalk.engine.mixing import advance
 from torchgeowalk.engine.start import scatter
 from torchgeowalk.kernels.crossings import Jump
-from torchgeowalk.manifolds.covers import Cover
 from torchgeowalk.search.descent import descend
 from torchgeowalk.target import Mixture, Shaped, Target
 
@@ -80,21 +79,16 @@ def find_modes(
 
 def _joined(engine: Engine, target: Target, peak: Tensor, x: Tensor, energies: Tensor) -> Tensor:
     """Whether the way from ``peak`` to each of the higher points ``x`` crosses no ridge."""
-    cover = target.manifold.cover()
+    manifold, cover, peak = target.manifold, target.cover, peak.expand_as(x)
     assert cover is not None
-    start, end = cover.lift(peak.expand_as(x), engine.random), cover.lift(x, engine.random)
-    if target.manifold.quotient:
-        end = _aligned(engine, cover, start, x)
-    shares = start.new_tensor([0.15, 0.35, 0.5, 0.75]).view(4, 1, 1)
-    way = cover.lower(cover.move(start.expand(4, -1, -1), shares * cover.offset(start, end)))[0]
+    shares = energies.new_tensor([0.15, 0.35, 0.5, 0.75], dtype=target.beta.dtype).view(4, 1)
+    if manifold.quotient and manifold.has_distance:  # lifts have bases at random, so a line between two would stray
+        way = manifold.expmap(peak, manifold.per_point(shares) * manifold.logmap(peak, x))
+    else:
+        start, end = cover.lift(peak, engine.random), cover.lift(x, engine.random)
+        way = cover.lower(cover.move(start.expand(4, -1, -1), shares.unsqueeze(-1) * cover.offset(start, end)))[0]
     heights = engine.evaluate(target, way[None], fallback=x.expand_as(way)[None]).energy[0]
     return heights.amax(0) <= energies + 2
-
-
-def _aligned(engine: Engine, cover: Cover, start: Tensor, x: Tensor) -> Tensor:
-    """Of several lifts of each point, the nearest to ``start``."""
-    lifts = cover.lift(x.expand(16, *x.shape), engine.random)
-    return lifts.take_along_dim((lifts - start).norm(dim=-1, keepdim=True).argmin(0, keepdim=True), 0)[0]
 
 
 @dataclass(frozen=True)

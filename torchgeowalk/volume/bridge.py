@@ -5,9 +5,9 @@ from torch import Tensor
 
 from torchgeowalk.engine import Engine, Population
 from torchgeowalk.engine.choice import tune_step
+from torchgeowalk.engine.cooling import cool, cooling_stage, finish, towards
 from torchgeowalk.engine.mixing import report, stay
 from torchgeowalk.kernels.base import Tuning
-from torchgeowalk.sampling.tempering import cool, cooling_stage, finish, towards
 from torchgeowalk.target import Target
 
 #: A target, the tuning for it, and a count of steps.
