@@ -17,12 +17,12 @@ ROOT = Path(__file__).parent.parent
 MODULES = [module.name for module in pkgutil.walk_packages(torchgeowalk.__path__, "torchgeowalk.")]
 #: A module imports only from its own layer and those before it.
 LAYERS = [
-    {"_geoopt", "checks", "functions", "randomness", "report", "team", "verdict"},
+    {"_geoopt", "checks", "functions", "memory", "randomness", "report", "team", "verdict"},
     {"manifolds"},
     {"regions"},
     {"target"},
     {"kernels", "schedules"},
-    {"engine"},
+    {"engine", "options"},
     {"search", "observers", "gradients"},
     {"calls"},
     {"sampling", "annealing"},

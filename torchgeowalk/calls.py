@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -16,9 +15,11 @@ from torchgeowalk.engine import Engine
 from torchgeowalk.functions import Function
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.manifolds import Manifold, from_geoopt
+from torchgeowalk.memory import keep_temporaries, require_memory
 from torchgeowalk.observers.checkpoint import Checkpoint, read
 from torchgeowalk.observers.progress import ProgressBar
 from torchgeowalk.observers.tensorboard import TensorBoardLog
+from torchgeowalk.options import Options, check_names
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions import Region
 from torchgeowalk.report import Observer
@@ -41,42 +42,22 @@ class Call:
 
 @contextlib.contextmanager
 def open_call(
-    name: str,
-    space: Any,
-    function: Function | None,
-    *,
-    seed: int | None = None,
-    walkers: int | None = None,
-    init: Any = None,
-    kernel: Kernel | None = None,
-    dtype: torch.dtype | None = None,
-    device: torch.device | str | None = None,
-    compile: bool | str = "auto",
-    progress: bool | None = None,
-    writer: Any = None,
-    max_seconds: float | None = None,
-    settings: dict[str, Any],
-    batch: int | None = None,
-    checkpoint: Any = None,
-    process_group: Any = None,
+    name: str, space: Any, function: Function | None, options: Options, settings: dict[str, Any]
 ) -> Iterator[Call]:
     """Inside, gradients and autocast are off. ``settings`` are the call's own options, for the log."""
+    check_names(name, options, settings)
+    seed, walkers, batch = options.get("seed"), options.get("walkers"), options.get("batch")
+    kernel, checkpoint, max_seconds = options.get("kernel"), options.get("checkpoint"), options.get("max_seconds")
     sampling = name != "anneal"
     batch = None if batch is None else checks.count("batch", batch)
     if function is not None or not sampling:
         checks.function("log_prob" if sampling else "objective", function)
     if kernel is not None and not isinstance(kernel, Kernel):
         raise TypeError(f"kernel must be an instance such as gw.kernels.GeodesicWalk(), got {kernel!r}.")
-    like = checks.stated(init)
-    init = None if init is None else checks.tensor("init", init).detach().as_subclass(Tensor)
+    given = options.get("init")
+    init = None if given is None else checks.tensor("init", given).detach().as_subclass(Tensor)
     manifold, region = resolve_space(space, init)
-    if like is None:
-        like = region.like if region is not None and region.like is not None else None
-    dtype = dtype or (manifold.dtype if like is None else like.dtype) or torch.get_default_dtype()
-    if not isinstance(dtype, torch.dtype) or dtype.to_real() not in (torch.float32, torch.float64):
-        raise TypeError(f"dtype must be torch.float32 or torch.float64, got {dtype}. Pass dtype=torch.float32.")
-    dtype = dtype.to_real()
-    device = torch.device(device or (manifold.device if like is None else like.device) or torch.get_default_device())
+    dtype, device = _placement(options, manifold, region)
     walkers = None if walkers is None else checks.count("walkers", walkers)
     # The population, its proposal, their noise and the temporaries of a step.
     require_memory(
@@ -85,14 +66,12 @@ def open_call(
         device,
     )
     max_seconds = None if max_seconds is None else checks.positive("max_seconds", max_seconds)
-    # Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it hands every step's
-    # temporaries back to the system, and the page faults can double a run's time.
-    torch.empty(2**25 - 2**13, dtype=torch.uint8, device="cpu")
+    keep_temporaries()
     region = region and region.prepared(dtype, device, batch)
     beta = torch.ones(batch or 1, 1, 1, dtype=dtype, device=device)
     target = Target(manifold, region, function, sampling, batch, Geodesics(manifold), beta)
     with contextlib.ExitStack() as stack:
-        team = stack.enter_context(Team(process_group))
+        team = stack.enter_context(Team(options.get("process_group")))
         for context in (torch.inference_mode(False), torch.no_grad(), full_precision(device)):
             stack.enter_context(context)
         starts = None if init is None else _starts(target, init)
@@ -104,19 +83,31 @@ def open_call(
         saved = None if checkpoint is None else read(checkpoint)
         random = Randomness(seed, dtype, device)
         random = Randomness(saved["seed"] if saved else random.seed + team.rank * 0x9E3779B1, dtype, device)
-        engine = Engine(random, compile, max_seconds)
+        engine = Engine(random, options.get("compile", "auto"), max_seconds)
         call = Call(engine, target, starts, walkers and team.share(walkers), space if region else None, team)
         if checkpoint is not None:
             identity = {**described, "call": name, "seed": seed, "ranks": team.size, "init": starts is not None}
             texts = {key: repr(value) for key, value in identity.items()}
             journal = Checkpoint(checkpoint, saved, texts, engine, target, {"call": call, "kernel": kernel})
             engine.journal = stack.enter_context(contextlib.closing(journal))
+        progress, writer = options.get("progress"), options.get("writer")
         observers: list[Observer] = [ProgressBar(name, team.rank == 0 and progress, settings.get("max_evaluations"))]
         if writer is not None and team.rank == 0:
             observers.append(TensorBoardLog(writer, {**described, "space": repr(space), "seed": random.seed}))
         for observer in observers:
             engine.observers.append(stack.enter_context(contextlib.closing(observer)))
         yield call
+
+
+def _placement(options: Options, manifold: Manifold, region: Region | None) -> tuple[torch.dtype, torch.device]:
+    """As given; or else those of ``init``, the region's tensors or the manifold's; or else torch's defaults."""
+    like = checks.stated(options.get("init"))
+    like = region.like if like is None and region is not None else like
+    dtype = options.get("dtype") or (manifold.dtype if like is None else like.dtype) or torch.get_default_dtype()
+    if not isinstance(dtype, torch.dtype) or dtype.to_real() not in (torch.float32, torch.float64):
+        raise TypeError(f"dtype must be torch.float32 or torch.float64, got {dtype}. Pass dtype=torch.float32.")
+    device = options.get("device") or (manifold.device if like is None else like.device) or torch.get_default_device()
+    return dtype.to_real(), torch.empty(0, device=device).device  # which names the card, if "cuda" does not
 
 
 @contextlib.contextmanager
@@ -166,21 +157,3 @@ def _starts(target: Target, init: Tensor) -> Tensor:
             f"Give points inside, or leave init out."
         )
     return starts
-
-
-def memory_of(device: torch.device) -> int:
-    return (
-        torch.cuda.get_device_properties(device).total_memory
-        if device.type == "cuda"
-        else psutil.virtual_memory().total
-    )
-
-
-def require_memory(request: str, size: float, device: torch.device) -> None:
-    """Refuse at once a request for ``size`` bytes that the device could never hold."""
-    total = memory_of(device)
-    if size > total:
-        raise ValueError(
-            f"{request} needs about {size / 2**30:,.0f} GiB of memory, and {device} has {total / 2**30:,.0f} GiB. "
-            f"Ask for less."
-        )

@@ -73,7 +73,7 @@ def run(dims: list[int], ax: Axes) -> str:
         geometry = gw.theory.geometry(ball)
         order = gw.theory.mixing_time(geometry, epsilon=EPSILON, warmness=WARMNESS)
         rows.setdefault("Theorem 3, with constant 1", []).append(order.value)
-        with open_call("reproduce", ball, None, seed=1, compile=False, progress=False, settings={}) as call:
+        with open_call("reproduce", ball, None, {"seed": 1, "compile": False, "progress": False}, {}) as call:
             steps = {
                 "Theorem 3's step": gw.theory.safe_step(geometry, EPSILON / (2 * WARMNESS)).value,
                 "largest safe step": gw.theory.safe_step(geometry).value,

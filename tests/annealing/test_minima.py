@@ -115,12 +115,13 @@ def test_a_vertex_of_a_polytope(gradient):
     assert not best.runners_up  # a convex problem has none, however islands stall at its walls
 
 
-def test_runners_up_are_the_other_minima():
+@pytest.mark.parametrize("seed", range(5))
+def test_runners_up_are_the_other_minima(seed):
     # Each signed axis is a minimum of this quartic, and opposite ones have the same value.
     depths = torch.tensor([4.0, 3.5, 3.0], dtype=DOUBLE)
-    best = gw.anneal(gw.Sphere(3), lambda x: -(x**4) @ depths, dtype=DOUBLE, seed=0)
+    best = gw.anneal(gw.Sphere(3), lambda x: -(x**4) @ depths, dtype=DOUBLE, seed=seed)
     assert best.value == pytest.approx(-4)
-    assert [float(other.value) for other in best.runners_up] == pytest.approx([-3.5, -3][: len(best.runners_up)])
+    assert [float(other.value) for other in best.runners_up] == pytest.approx([-3.5, -3])
     assert best.runners_up[0].point.abs().argmax() == 1
     assert 3 <= best.agreeing < best.islands
 

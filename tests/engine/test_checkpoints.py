@@ -65,7 +65,7 @@ def test_ctrl_c_saves_and_the_next_run_does_only_the_rest(tmp_path):
         gw.sample(S2, log_prob, draws=600, checkpoint=path)
     saved = torch.load(path, weights_only=True)
     resumed = gw.sample(S2, log_prob, draws=600, checkpoint=path)
-    assert saved["version"] == 1 and sum(seen[600:]) < resumed.evaluations - 1e5
+    assert saved["version"] == 2 and sum(seen[600:]) < resumed.evaluations - 1e5
     assert torch.equal(resumed.points, gw.sample(S2, tilted, draws=600, seed=saved["seed"]).points)
 
 

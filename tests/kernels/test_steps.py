@@ -132,3 +132,16 @@ def test_a_stage_of_moves_reads_nothing_from_the_device():
     engine = Engine(Randomness(0, torch.float32, torch.device("meta")))
     population = engine.adopt(target, Hamiltonian(), state)
     assert engine.move(population, 3, tune=True).acceptance.is_meta and engine.evaluations == 3 * 3 * 8
+
+
+def test_leaps_in_a_gaussian_well_are_exact_only_with_its_curvature():
+    random = Randomness(0, torch.float64, torch.get_default_device())
+    space, one = gw.Euclidean(100), torch.ones(1, 1, 1, dtype=torch.float64)
+    target = Target(space, None, lambda x: -0.5 * x.square().sum(-1), True, None, Geodesics(space), one)
+    state, kernel = target.evaluate(random.normal(1, 1, 500, 100), gradient=True), Hamiltonian()
+
+    def acceptance(curvature):
+        tuning = kernel.start(target, 0.9 * one) | {"leaps": 2, "curvature": curvature * one}
+        return kernel.step(target, state, tuning, kernel.noise(target, tuning, random, 1, 1, 500))[1].acceptance
+
+    assert acceptance(1).min() > 1 - 1e-9 and acceptance(0).mean() < 0.5

@@ -5,6 +5,7 @@ import math
 import laws
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 import torch
 from laws import assert_right
@@ -264,3 +265,20 @@ def test_a_random_log_prob():
 def test_an_event_that_is_never_seen_has_an_error_bar():
     rare = gw.sample(S2, tilted, seed=0).mean(lambda x: x[:, 2] < 0.75)
     assert rare.value == 0 and rare.interval()[1] > math.exp(-12.5)
+
+
+def test_a_minute_sublevel_set_in_many_dimensions_keeps_its_pieces():
+    """Two caps of S⁴⁹, each some 1e-27 of the sphere."""
+    radii = 0.3, 0.3 * 0.97
+    areas = [scipy.special.betainc(24.5, 0.5, math.sin(radius) ** 2) for radius in radii]
+
+    def level(x):
+        return torch.minimum(math.cos(radii[0]) - x[:, 0], math.cos(radii[1]) + x[:, 0])
+
+    draws = gw.sample(gw.Sublevel(gw.Sphere(50), level), seed=0)
+    laws.assert_right(draws.mean(lambda x: x[:, 0] > 0), areas[0] / sum(areas))
+
+
+def test_an_empty_sublevel_set_in_many_dimensions():
+    with pytest.raises(ValueError, match="No interior"):
+        gw.sample(gw.Sublevel(gw.Sphere(16), lambda x: 1.01 - x[:, 0]), seed=0)

@@ -90,3 +90,11 @@ def test_the_callers_mode_changes_nothing(context):
     with context():
         inside = gw.sample(S2, lambda x: x @ mean, seed=0)
     assert torch.equal(inside.points, gw.sample(S2, lambda x: x @ mean, seed=0).points)
+
+
+@pytest.mark.parametrize("law", [laws.bingham, laws.mixture, laws.far_modes])
+def test_every_evaluation_is_counted(law):
+    space, log_prob = law(torch.float32)[:2]
+    seen = []
+    draws = gw.sample(space, lambda x: seen.append(len(x)) or log_prob(x), seed=0)
+    assert draws.evaluations == sum(seen)

@@ -78,3 +78,16 @@ def test_an_error_that_is_not_reached_is_reported():
 def test_a_thin_shell():
     shell = gw.Sublevel(gw.Euclidean(3), lambda x: (x.norm(dim=-1) - 1).abs(), 0.03)
     assert_right(gw.log_volume(shell, stderr=0.1, seed=0), math.log(4 / 3 * math.pi * (1.03**3 - 0.97**3)))
+
+
+def test_a_run_that_is_cut_short_states_an_honest_error():
+    space, log_prob = laws.von_mises_fisher(torch.float32)[:2]
+    for seconds in (0.05, 0.5, 2):
+        with pytest.warns(gw.ConvergenceWarning, match="max_seconds"):
+            estimate = gw.log_normalizer(space, log_prob, stderr=1e-4, max_seconds=seconds, seed=0)
+        assert abs(estimate.value - 280.9506) < 5 * estimate.stderr
+
+
+def test_an_unknown_option():
+    with pytest.raises(TypeError, match="log_volume has no option std_err. Did you mean stderr"):
+        gw.log_volume(gw.Sphere(3), std_err=0.1)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from torchgeowalk.calls import Call, full_precision, open_call
 from torchgeowalk.functions import Function
 from torchgeowalk.gradients import implicit
 from torchgeowalk.gradients.attach import manifold_moves, refusal, wants_gradient
-from torchgeowalk.kernels import Kernel
+from torchgeowalk.options import Options, following
 from torchgeowalk.schedules import Adaptive, Fixed, Schedule
 from torchgeowalk.target import Target
 
@@ -39,19 +39,7 @@ def anneal(
     max_evaluations: int | None = None,
     stop_below: float | None = None,
     gradient: bool | str = "auto",
-    seed: int | None = None,
-    walkers: int | None = None,
-    init: Any = None,
-    kernel: Kernel | None = None,
-    dtype: torch.dtype | None = None,
-    device: torch.device | str | None = None,
-    compile: bool | str = "auto",
-    progress: bool | None = None,
-    writer: Any = None,
-    max_seconds: float | None = None,
-    batch: int | None = None,
-    checkpoint: Any = None,
-    process_group: Any = None,
+    **options: Unpack[Options],
 ) -> Minimum:
     """The global minimum of ``objective``, a function ``(n, *shape) -> (n,)``, over a manifold or a region.
 
@@ -66,7 +54,8 @@ def anneal(
 
     The value has gradients in whatever the objective and the region close over, and so has the point, at a smooth
     minimum inside the region. With ``batch=P`` the objective maps ``(P, n, *shape) -> (P, n)``. An earlier result
-    may serve as ``init``.
+    may serve as ``init``. The other options are those of ``gw.sample``: ``seed``, ``dtype``, ``device``, ``compile``,
+    ``progress``, ``writer``, ``checkpoint``, ``max_seconds`` and ``process_group``.
 
     >>> from torchgeowalk import Sphere
     >>> best = anneal(Sphere(3), lambda x: -x[:, 2], seed=0)
@@ -77,39 +66,22 @@ def anneal(
         raise TypeError(f"schedule must be an instance such as gw.schedules.Geometric(1.0, 0.9), got {schedule!r}.")
     if gradient is not True and gradient is not False and gradient != "auto":
         raise ValueError(f'gradient must be "auto", True or False, got {gradient!r}.')
+    kernel = options.get("kernel")
     if gradient is False and getattr(kernel, "uses_gradient", False):
         raise ValueError(f"kernel={kernel!r} needs gradients, but gradient=False. Leave out one of the two.")
     budget = None if max_evaluations is None else checks.count("max_evaluations", max_evaluations)
     stop_below = None if stop_below is None else checks.number("stop_below", stop_below)
     schedule = schedule or Adaptive()
     warm = None
-    if isinstance(init, Minimum):
-        warm, init = init.point.detach(), None
-        dtype, device = dtype or warm.dtype, device or warm.device
+    if isinstance(init := options.get("init"), Minimum):
+        options, warm = following(options, init.point), init.point.detach()
     differentiable = torch.is_grad_enabled()
-    with open_call(
-        "anneal",
-        space,
-        objective,
-        seed=seed,
-        walkers=walkers,
-        init=init,
-        kernel=kernel,
-        dtype=dtype,
-        device=device,
-        compile=compile,
-        progress=progress,
-        writer=writer,
-        max_seconds=max_seconds,
-        batch=batch,
-        checkpoint=checkpoint,
-        process_group=process_group,
-        settings={"schedule": schedule, "max_evaluations": budget, "stop_below": stop_below, "gradient": gradient},
-    ) as call:
+    settings = {"schedule": schedule, "max_evaluations": budget, "stop_below": stop_below, "gradient": gradient}
+    with open_call("anneal", space, objective, options, settings) as call:
         if budget is not None and budget < call.team.size:
             raise ValueError(f"max_evaluations={budget} is the total, so it must be at least the number of ranks.")
         starts = call.init if warm is None else _warm_starts(call.target, warm)
-        limits = budget is not None or max_seconds is not None, call.team.share(budget) if budget else math.inf
+        limits = budget is not None or call.engine.deadline < math.inf, call.team.share(budget) if budget else math.inf
         run = call.engine.journal.carry("run", lambda: _start(call, starts, *limits, stop_below, differentiable))
         try:
             drive(run, Request(kernel, schedule, gradient))
@@ -119,7 +91,7 @@ def anneal(
                 error.add_note(f"gw.anneal had reached {checks.show(run.bests)}. That result is this error's .best.")
             raise
         best, doubts = _conclude(run)
-    verdict.warn(verdict.messages(doubts, batch))
+    verdict.warn(verdict.messages(doubts, call.target.batch))
     return _with_gradients(run, best) if differentiable and run.differentiable else best
 
 

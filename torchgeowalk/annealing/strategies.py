@@ -135,7 +135,9 @@ class Hopping(Strategy):
         # Metropolis thresholds are drawn first, so that a descent can give up as soon as it is bound to miss its own.
         bar = self.values - temperature * run.random.uniform(len(order)).log()
         usual = self.values.median() if len(order) else values.min()
-        starts = torch.cat([_hop(run, self.x, self.reach * run.step), run.screen(fresh)])
+        # Screened starts all favour basins that are low and wide. Blind ones show what else there is.
+        blind = fresh // 2 if fresh > 4 and run.choice >= 8 else 0
+        starts = torch.cat([_hop(run, self.x, self.reach * run.step), run.screen(fresh - blind), run.draw(blind)])
         self.last = Quench(run, starts, chains, run.stride, temperature, torch.cat([bar, usual.expand(fresh)]))
         return self.last
 

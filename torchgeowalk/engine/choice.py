@@ -1,4 +1,4 @@
-"""Which kernel to use: first from what the target offers, then from measured progress for the work done."""
+"""Which kernel and cover to use: first from what the target offers, then from measured progress for the work done."""
 
 import math
 from dataclasses import replace
@@ -82,6 +82,27 @@ def choose(engine: Engine, population: Population, free: bool) -> Population:
         if (trial := _climb(engine, rival)) < 0.8 * price:
             best, price = rival, trial
     return best
+
+
+def arrange(engine: Engine, population: Population) -> None:
+    """Change to the cover that suits the walkers best, unless moves between modes are tied to the present one."""
+    target, x, cover = population.target, population.state.point, population.target.cover
+    if cover is None or population.kernel.shaped is False or population.centers is not None:
+        return
+    brisk = population.steps <= (4 if population.kernel.uses_gradient else 4 * target.manifold.dim)
+    if brisk and not isinstance(target.motion, Shaped):  # on a round target, geodesics cost less
+        return
+    some = x.flatten(0, 2)[:: max(1, population.size.numel() // 4096)]
+    if (order := cover.order_for(some, population.weighted and not population.crossings)) == cover.order:
+        return
+    suited = cover.in_order(order)
+    if isinstance(target.motion, Shaped) and suited.dim == cover.dim:
+        moved = target.but(motion=replace(target.motion, cover=suited))
+        engine.retarget(population, lambda _: (moved, None))
+        return
+    fresh = engine.populate(target.but(motion=Shaped.round(suited, target.beta.flatten())), population.kernel, x)
+    population.target, population.state, population.tuning = fresh.target, fresh.state, fresh.tuning
+    tune_step(engine, population)
 
 
 def tune_step(engine: Engine, population: Population) -> None:

@@ -7,7 +7,7 @@ or ``None`` if it did not get there.
 import torch
 from torch import Tensor
 
-from torchgeowalk.engine.choice import tune_step
+from torchgeowalk.engine.choice import arrange, tune_step
 from torchgeowalk.engine.cooling import cooling_stage
 from torchgeowalk.engine.draws import select
 from torchgeowalk.engine.engine import Engine
@@ -35,10 +35,11 @@ def penalise(engine: Engine, relaxed: Population) -> tuple[Tensor, bool] | None:
         return region.levels(points).amax(-1).clamp_min(0) * (steepness if target.batch else steepness[0])
 
     population = engine.populate(target.but(region=None, function=penalty, sampling=False), relaxed.kernel, x)
+    population.weighted = relaxed.weighted
     tune_step(engine, population)
     lowest, stalled, limit = torch.inf, 0, engine.work + 60
     while stalled < 3 and population.target.beta.max() < 1e-4 and engine.work < limit and not engine.out_of_time:
-        engine.arrange(population)
+        arrange(engine, population)
         cooling_stage(engine, population, phase=_PHASE)
         inside = population.state.energy == 0
         if inside.float().mean((1, 2)).min() > 0.4 and inside.any(-1).all():

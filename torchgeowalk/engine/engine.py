@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -125,13 +124,6 @@ class Engine:
             population.target = target.but(motion=fit_shape(target.motion, offsets, forces))
         few = state.map(lambda field: field[:, :, : math.ceil(256 / field.shape[1])])
         population.tuning = population.kernel.plan(population.target, few, population.tuning)
-
-    def arrange(self, population: Population) -> None:
-        """Change to the cover that suits the walkers best. Positions that were kept elsewhere lose their meaning."""
-        motion, x = population.target.motion, population.state.point
-        if isinstance(motion, Shaped) and (order := motion.cover.order_for(x.flatten(0, 2))) != motion.cover.order:
-            target = population.target.but(motion=replace(motion, cover=motion.cover.in_order(order)))
-            self.retarget(population, lambda _: (target, None))
 
     def move(self, population: Population, steps: int, tune: bool = False, compile: bool = True) -> Info:
         """Take steps, and return each walker's mean acceptance and count of divergences."""

@@ -10,6 +10,9 @@ from torchgeowalk.kernels import Kernel
 from torchgeowalk.kernels.base import Tuning
 from torchgeowalk.target import State, Target
 
+#: Enough for honest error bars by Student's t.
+ISLANDS = 32
+
 
 @dataclass
 class Population:

@@ -51,7 +51,8 @@ class Hamiltonian(Kernel):
     def plan(self, target: Target, state: State, tuning: Tuning) -> Tuning:
         tuning = {**tuning, "curvature": _curvature(target, state)}
         if not tuning["chosen"]:
-            step, leaps, turn = tuning.get("bearable", tuning["step"]), tuning["leaps"], 0.7
+            step = tuning["bearable" if "bearable" in tuning else "step"]
+            leaps, turn = tuning["leaps"], 0.7
             if isinstance(target.motion, Shaped):
                 # In units of the target's spread, a quarter of an oscillation gives an independent point.
                 leaps = min(math.ceil(1.6 / float(step.quantile(0.3))), 24)
@@ -62,7 +63,8 @@ class Hamiltonian(Kernel):
         return {**tuning, "table": billiard_table(target, state.position, tuning["step"], tuning["leaps"])}
 
     def tune(self, target: Target, tuning: Tuning, info: Info) -> Tuning:
-        step = super().tune(target, tuning, info)["step"]
+        """``bearable`` is the step that acceptance allows, and ``longest`` the one that the path's length does."""
+        step: Tensor = super().tune(target, tuning, info)["step"]
         return {**tuning, "bearable": step, "step": torch.minimum(step, tuning.get("longest", step))}
 
     def variants(self, tuning: Tuning) -> list[Tuning]:

@@ -52,8 +52,11 @@ class Cover:
         x, energy = self.manifold.unflatten(both[..., :-1].contiguous()), both[..., -1]
         return x, energy, lambda slope: pull(torch.nn.functional.pad(self.manifold.flatten(slope), (0, 1), value=1))
 
-    def order_for(self, x: Tensor) -> Any:
-        """The ``order`` in which the law of the independent points ``(n, *shape)`` is nearest to a Gaussian."""
+    def order_for(self, x: Tensor, single: bool) -> Any:
+        """The ``order`` in which the law of the independent points ``(n, *shape)`` is nearest to a Gaussian.
+
+        ``single`` says that the law has no other modes, so that the cover need only be good near these points.
+        """
         return self.order
 
     def in_order(self, order: Any) -> "Cover":

@@ -76,8 +76,8 @@ class FrameCover(Cover):
 
         return x, energy, pull
 
-    def order_for(self, x: Tensor) -> Any:
-        if self.manifold.quotient or not 1 < self.p <= _FEW:
+    def order_for(self, x: Tensor, single: bool) -> Any:
+        if not 1 < self.p <= _FEW:
             return self.order
         # Squares, since a column may be pinned down only up to its sign.
         tightness = (x * x.roll(len(x) // 2, 0)).sum(-2).square().mean(0).tolist()

@@ -7,8 +7,8 @@ from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.covers import Cover
-from torchgeowalk.manifolds.frame_cover import FrameCover
 from torchgeowalk.manifolds.stiefel import frame_geodesic, frame_retract, frame_walk
+from torchgeowalk.manifolds.subspace_cover import SubspaceCover
 
 
 def projector_entries(x: Tensor) -> Tensor:
@@ -70,4 +70,4 @@ class Grassmann(Manifold):
         return x @ linalg.qr(self.unflatten(z)[..., : self.shape[1], :])[0]
 
     def cover(self) -> Cover:
-        return FrameCover(self, *self.shape)
+        return SubspaceCover(self, *self.shape)

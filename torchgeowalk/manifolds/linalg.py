@@ -76,7 +76,8 @@ def reorthonormalize(x: Tensor) -> Tensor:
 
 def orthonormalize(x: Tensor) -> Tensor:
     """Gram-Schmidt by a Cholesky factor, which is fast, and accurate if the columns are far from dependent."""
-    return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(x.mH @ x)[0].mH, x, upper=True, left=False)
+    factor = torch.linalg.cholesky_ex(x.mH @ x)[0]
+    return x @ torch.linalg.solve_triangular(factor, eye(factor), upper=False).mH
 
 
 def polar(x: Tensor) -> Tensor:

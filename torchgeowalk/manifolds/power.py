@@ -174,8 +174,8 @@ class _PowerCover(Cover):
         x, energy, pull = self.base.linearize(self._split(q))
         return x, _total(energy, self.k), lambda slope: pull(slope).flatten(-2)
 
-    def order_for(self, x: Tensor) -> Any:
-        return self.base.order_for(x.flatten(0, 1))
+    def order_for(self, x: Tensor, single: bool) -> Any:
+        return self.base.order_for(x.flatten(0, 1), single)
 
     def in_order(self, order: Any) -> Cover:
         return _PowerCover(self.power, self.base.in_order(order))

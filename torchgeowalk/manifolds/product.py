@@ -197,8 +197,9 @@ class _ProductCover(Cover):
 
         return self.product._join([part[0] for part in parts]), sum(part[1] for part in parts), pull
 
-    def order_for(self, x: Tensor) -> Any:
-        return tuple(cover.order_for(point) for cover, point in zip(self.covers, self.product.unpack(x), strict=True))
+    def order_for(self, x: Tensor, single: bool) -> Any:
+        points = self.product.unpack(x)
+        return tuple(cover.order_for(point, single) for cover, point in zip(self.covers, points, strict=True))
 
     def in_order(self, order: Any) -> Cover:
         return _ProductCover(self.product, [cover.in_order(own) for cover, own in zip(self.covers, order, strict=True)])

@@ -7,9 +7,9 @@ from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.covers import Cover
-from torchgeowalk.manifolds.frame_cover import FrameCover
 from torchgeowalk.manifolds.grassmann import projector_entries
 from torchgeowalk.manifolds.sphere import great_circle
+from torchgeowalk.manifolds.subspace_cover import SubspaceCover
 
 
 class ComplexProjective(Manifold):
@@ -58,4 +58,4 @@ class ComplexProjective(Manifold):
         return x * self.unflatten(z)[..., :1].sgn()
 
     def cover(self) -> Cover:
-        return FrameCover(self, self.shape[0], 1)
+        return SubspaceCover(self, self.shape[0], 1)

@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,7 +66,8 @@ class SpecialUnitary(Unitary):
         return self._unit_determinant(super().projx(x))
 
     def uniform(self, z: Tensor) -> Tensor:
-        return _drop_phase(super().uniform(z))
+        x = super().uniform(z)
+        return scale_last_column(x, torch.linalg.det(x).sgn().conj())
 
     def eigenangles(self, values: Tensor) -> Tensor:
         # A traceless logarithm must take whole turns off the largest angles, or add them to the smallest.
@@ -82,22 +84,32 @@ class SpecialUnitary(Unitary):
         return _PhaseCover(self)
 
 
-def _drop_phase(x: Tensor) -> Tensor:
-    return scale_last_column(x, torch.linalg.det(x).sgn().conj())
-
-
 class _PhaseCover(GroupCover):
-    """U(n), because the Cayley map does not keep the determinant."""
+    """U(n), because the Cayley map does not keep the determinant.
 
-    preferred = False
+    Its phase is uniform or, over a narrow law, which would become a ring, Gaussian with the deviation ``order``.
+    """
 
-    def __init__(self, special: SpecialUnitary) -> None:
+    def __init__(self, special: SpecialUnitary, order: float | None = None) -> None:
         super().__init__(Unitary(special.n))
-        self.manifold = special
+        self.manifold, self.special, self.order, self.preferred = special, special, order, order is not None
         self.constant = (self.group.log_volume or 0.0) - (special.log_volume or 0.0)
 
     def lift(self, x: Tensor, random: Randomness) -> Tensor:
-        return self.group.flatten(scale_last_column(x, torch.exp(2j * math.pi * random.uniform(*x.shape[:-2]))))
+        size = x.shape[:-2]
+        phase = self.order * random.normal(*size) if self.order else 2 * math.pi * random.uniform(*size)
+        return self.group.flatten(scale_last_column(x, torch.exp(1j * phase)))
 
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
-        return _drop_phase(self.group.unflatten(q)), self.constant
+        x = self.group.unflatten(q)
+        determinant, energy = torch.linalg.det(x), self.constant
+        if self.order:
+            energy += math.log(self.order / math.sqrt(2 * math.pi)) + 0.5 * (determinant.angle() / self.order) ** 2
+        return scale_last_column(x, determinant.sgn().conj()), energy
+
+    def order_for(self, x: Tensor, single: bool) -> Any:
+        spread = math.sqrt(float(self.group.flatten(x).var(0).sum()) / self.special.dim)
+        return spread if single and 0 < spread < 0.35 else None  # so that no draw of the phase wraps around
+
+    def in_order(self, order: Any) -> Cover:
+        return _PhaseCover(self.special, order)

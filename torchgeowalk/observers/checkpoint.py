@@ -17,7 +17,7 @@ from torchgeowalk.observers.records import decode, encode
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.target import Target
 
-FORMAT, VERSION = "torchgeowalk checkpoint", 1
+FORMAT, VERSION = "torchgeowalk checkpoint", 2
 #: Seconds between writes, at least, and the most of a run's time that they may take.
 INTERVAL, SHARE = 3.0, 0.015
 
@@ -154,7 +154,7 @@ class Checkpoint(Journal):
         start, partial = time.monotonic(), self.path.with_name(self.path.name + ".partial")
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "wb") as file:
-            torch.save({**self.contents, "records": self.records}, file)
+            torch.save({**self.contents, "version": VERSION, "records": self.records}, file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(self.path)

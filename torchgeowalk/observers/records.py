@@ -40,7 +40,7 @@ def decode(record: dict[str, Any], shared: dict[str, Any], device: torch.device)
 
     class Reader(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
-            if isinstance(key, tuple):
+            if isinstance(key, tuple):  # version 1 knew one cover for each manifold, and stored only its name
                 return shared["cover"].in_order(key[1])
             return tensors[key] if isinstance(key, int) else shared[key]
 

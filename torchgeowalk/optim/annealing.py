@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchgeowalk import checks
-from torchgeowalk.calls import require_memory
 from torchgeowalk.engine import Engine
+from torchgeowalk.memory import require_memory
 from torchgeowalk.observers.tensorboard import Writer
 from torchgeowalk.optim.base import AnnealingOptimizer, FullPrecision, moved
 from torchgeowalk.optim.closure import Findings, Skip, Trial

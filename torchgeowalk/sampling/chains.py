@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchgeowalk.calls import memory_of
 from torchgeowalk.engine import Engine
 from torchgeowalk.engine.engine import FUSED
 from torchgeowalk.engine.mixing import report
+from torchgeowalk.memory import memory_of
 from torchgeowalk.sampling.diagnostics import Diagnosis, diagnose
 from torchgeowalk.sampling.warm_up import WarmUp
 from torchgeowalk.verdict import Doubt, doubts

@@ -114,7 +114,7 @@ def fit_modes(engine: Engine, population: Population, modes: Tensor) -> Modes:
     """Sample around each of the points ``(k, *shape)`` for a short while, and fit what is found."""
     target = population.target
     assert isinstance(target.motion, Shaped)
-    cover, k = target.motion.cover, len(modes)
+    cover, k, before = target.motion.cover, len(modes), engine.evaluations
     walkers = max(4 * cover.dim, min(max(128, cover.dim**2 // 2), 8192 // k))
     # Each mode is a problem of its own, with its own tuning.
     target = target.but(beta=target.beta.expand(k, 1, 1))
@@ -130,8 +130,7 @@ def fit_modes(engine: Engine, population: Population, modes: Tensor) -> Modes:
     # Each mode's mass, by importance sampling from its Gaussian.
     trial, direct = gaussians.draw(engine.random.normal(k, 1, 256, cover.dim), engine.random.uniform(k, 1, 256))
     potential = local.target.potential(engine.evaluate(local.target, trial, local.state.point[:, :, :1]))
-    log_weights = torch.where(direct, -potential - gaussians.log_density(trial), -math.inf).nan_to_num(
-        -1e30, -1e30, -1e30
-    )
-    shares = log_weights.flatten(1).logsumexp(-1).softmax(0).to(q.dtype)
+    log_weights = torch.where(direct, -potential - gaussians.log_density(trial), -math.inf)
+    engine.evaluations += (k - 1) * (engine.evaluations - before)  # it counted one mode's
+    shares = log_weights.nan_to_num(-1e30, -1e30, -1e30).flatten(1).logsumexp(-1).softmax(0).to(q.dtype)
     return Modes(gaussians, shares, gaussians.log_density(q).quantile(0.1, dim=-1, keepdim=True))

@@ -1,13 +1,11 @@
 """``gw.sample``."""
 
-from typing import Any
-
-import torch
+from typing import Any, Unpack
 
 from torchgeowalk import checks, verdict
 from torchgeowalk.calls import open_call
 from torchgeowalk.functions import Function
-from torchgeowalk.kernels import Kernel
+from torchgeowalk.options import Options, following
 from torchgeowalk.sampling.ranks import combine
 from torchgeowalk.sampling.results import Result, Samples
 from torchgeowalk.sampling.run import Request, run
@@ -21,19 +19,7 @@ def sample(
     ess: float | None = None,
     draws: int | None = None,
     thin: int | None = None,
-    seed: int | None = None,
-    walkers: int | None = None,
-    init: Any = None,
-    kernel: Kernel | None = None,
-    dtype: torch.dtype | None = None,
-    device: torch.device | str | None = None,
-    batch: int | None = None,
-    compile: bool | str = "auto",
-    progress: bool | None = None,
-    writer: Any = None,
-    checkpoint: Any = None,
-    max_seconds: float | None = None,
-    process_group: Any = None,
+    **options: Unpack[Options],
 ) -> Samples:
     """Draw from the uniform law on a manifold or region, or from the density ``exp(log_prob)`` on it.
 
@@ -71,33 +57,18 @@ def sample(
     ess = None if ess is None else checks.positive("ess", ess)
     draws = None if draws is None else checks.count("draws", draws)
     thin = None if thin is None else checks.count("thin", thin)
-    init, warm, dtype = earlier(init, dtype)
-    with open_call(
-        "sample",
-        space,
-        log_prob,
-        seed=seed,
-        walkers=walkers,
-        init=init,
-        kernel=kernel,
-        dtype=dtype,
-        device=device,
-        compile=compile,
-        progress=progress,
-        writer=writer,
-        max_seconds=max_seconds,
-        batch=batch,
-        checkpoint=checkpoint,
-        process_group=process_group,
-        settings={"ess": ess, "draws": draws, "thin": thin},
-    ) as call:
-        result = combine(call, run(call, Request(kernel, ess, draws, thin, warm)))
+    options, warm = earlier(options)
+    with open_call("sample", space, log_prob, options, {"ess": ess, "draws": draws, "thin": thin}) as call:
+        result = combine(call, run(call, Request(options.get("kernel"), ess, draws, thin, warm)))
     verdict.warn(result.doubts)
     return result
 
 
-def earlier(init: Any, dtype: torch.dtype | None) -> tuple[Any, WarmUp | None, torch.dtype | None]:
-    """Split ``init`` into starting points and the walkers of an earlier result, whose dtype a run follows."""
+def earlier(options: Options) -> tuple[Options, WarmUp | None]:
+    """If ``init`` is an earlier result: the options without it, but with its dtype and device, and its walkers."""
+    init = options.get("init")
     if not isinstance(init, Result):
-        return init, None, dtype
-    return None, init.warm, dtype or (init.warm.population.target.beta.dtype if init.warm else None)
+        return options, None
+    if init.warm is None:
+        return options | {"init": None}, None
+    return following(options, init.warm.population.target.beta), init.warm

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from torchgeowalk.engine import Engine, Population
-from torchgeowalk.engine.choice import first_kernel, tune_step
+from torchgeowalk.engine.choice import arrange, first_kernel, tune_step
 from torchgeowalk.engine.cooling import cooling_stage, finish
 from torchgeowalk.engine.probes import check_function, rounding_noise
 from torchgeowalk.engine.start import hot_population, hot_target
@@ -54,7 +54,7 @@ def temper(
             population = hot_population(engine, hot, islands, walkers, population.state.point[:, :, 0], pick)
         if stage == 1:
             tune_step(engine, population)
-        engine.arrange(population)
+        arrange(engine, population)
         if cooling_stage(engine, population):
             return population, hot
         stage += 1

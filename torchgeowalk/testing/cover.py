@@ -37,6 +37,14 @@ def check_cover(cover: Cover, x: Tensor, random: Randomness, judge: Judge, draws
     judge.small("cover: glide composes", gap(cover.glide(q, 3 * c), cover.glide(cover.glide(q, c), 2 * c)))
     judge.small("cover: offset inverts move", gap(c, cover.offset(q, moved)))
     judge.small("cover: center", gap(q[:, None], cover.center(q[:, None].expand(-1, 3, -1))))
+    slope, (y, energy, pull) = random.normal(len(x), manifold.size), cover.linearize(moved)
+
+    def height(q: Tensor) -> Tensor:
+        x, energy = cover.lower(q)
+        return (manifold.flatten(x) * slope).sum(-1) + energy
+
+    judge.small("cover: linearize", gap(height(moved), (manifold.flatten(y) * slope).sum(-1) + energy))
+    judge.small("cover: linearize", gap(value_and_gradient(height, moved)[1], pull(manifold.unflatten(slope))))
     gradient = random.normal(len(x), cover.size)
     slopes = value_and_gradient(lambda c: cover.move(q, c) * gradient, 0 * c)[1]
     judge.small("cover: components", gap(slopes, cover.components(q, gradient)))

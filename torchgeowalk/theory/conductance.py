@@ -8,6 +8,7 @@ from torchgeowalk import checks
 from torchgeowalk.calls import open_call
 from torchgeowalk.functions import Function
 from torchgeowalk.kernels import GeodesicWalk
+from torchgeowalk.options import Options
 from torchgeowalk.sampling import Estimate
 
 
@@ -35,9 +36,8 @@ def local_conductance(
     """
     kernel, trials = GeodesicWalk(checks.positive("step", step)), checks.count("trials", trials, 2)
     given = checks.tensor("points", points)
-    with open_call(
-        "local_conductance", space, log_prob, seed=seed, init=points, dtype=dtype, device=device, settings={}
-    ) as call:
+    options = Options(seed=seed, init=points, dtype=dtype, device=device)
+    with open_call("local_conductance", space, log_prob, options, {}) as call:
         engine, manifold = call.engine, call.target.manifold
         if manifold.cannot_sample:
             raise ValueError(f"{manifold} has no geodesic walk: {manifold.cannot_sample}.")

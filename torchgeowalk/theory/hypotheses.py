@@ -5,9 +5,11 @@ from typing import Any
 import torch
 
 from torchgeowalk import checks
-from torchgeowalk.calls import open_call, require_memory
+from torchgeowalk.calls import open_call
 from torchgeowalk.engine.start import starting_points
 from torchgeowalk.functions import Function
+from torchgeowalk.memory import require_memory
+from torchgeowalk.options import Options
 from torchgeowalk.theory.convexity import PIECES, draw_paths, objective_convexity, region_convexity
 from torchgeowalk.theory.curvature import ricci_sign, sectional_sign
 from torchgeowalk.theory.findings import Applicability, Finding
@@ -38,7 +40,8 @@ def applicability(
     probes = checks.count("probes", probes, 2)
     if objective is not None:
         checks.function("objective", objective)
-    with open_call("applicability", space, None, seed=seed, init=init, dtype=dtype, device=device, settings={}) as call:
+    options = Options(seed=seed, init=init, dtype=dtype, device=device)
+    with open_call("applicability", space, None, options, {}) as call:
         target, random, manifold = call.target, call.engine.random, call.target.manifold
         require_memory(f"probes={probes}", 32 * probes * PIECES * manifold.size * random.dtype.itemsize, random.device)
         x = starting_points(call.engine, target, 1, probes, call.init)[0, 0]

@@ -11,10 +11,10 @@ import torch
 
 from torchgeowalk.engine import Engine, Population
 from torchgeowalk.engine.choice import first_kernel
+from torchgeowalk.engine.population import ISLANDS
 from torchgeowalk.kernels.crossings import Flip, Jump
 from torchgeowalk.manifolds.covers import Cover
 from torchgeowalk.sampling import Samples
-from torchgeowalk.sampling.run import ISLANDS
 from torchgeowalk.target import HOT, FittedReference, Mixture, Reference, Shaped, Target
 from torchgeowalk.volume.bridge import Bridge
 
@@ -25,11 +25,14 @@ class FittedBridge(Bridge):
 
     def __init__(self, engine: Engine, target: Target, pilot: Samples, cover: Cover) -> None:
         super().__init__(engine)
-        self.cover, self.pilot = cover, pilot.warm and pilot.warm.population
+        self.pilot = pilot.warm and pilot.warm.population
         x = (pilot.points if pilot.batch else pilot.points[None]).flatten(1, 2)
         enough = max(2048 // math.isqrt(len(x)), 64 * target.manifold.dim)
         self.points = x = x[:, :: max(1, x.shape[1] // enough)].to(target.beta.device)
         self.home = x[:, None, :1]
+        if not (self.pilot and self.pilot.crossings):
+            cover = cover.in_order(cover.order_for(x.flatten(0, 1), single=True))
+        self.cover = cover
         self.kernel = (self.pilot.kernel if self.pilot else first_kernel(engine, target, x[:, None])).in_cover()
         self.target = target.but(beta=HOT * target.beta, motion=Shaped.round(cover, target.beta.flatten()))
         self.target = self.target.but(reference=self._fit())

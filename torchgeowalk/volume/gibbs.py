@@ -42,7 +42,7 @@ class Gibbs(Distribution):
     def __repr__(self) -> str:
         return f"Gibbs({self.space})"
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Any:
         seed = None if self._seeds is None else int(torch.randint(2**62, (), generator=self._seeds))
         return {**self._options, "seed": seed, "init": self._init}
 
@@ -69,7 +69,7 @@ class Gibbs(Distribution):
         """The current estimate, with its gradient."""
         if self._known is None or not torch.equal(self._known[2], self._fingerprint(self._known[1])):
             with torch.no_grad():
-                estimate, draws = normalise("Gibbs", self.space, self.function, stderr=self.stderr, **self._settings())
+                estimate, draws = normalise("Gibbs", self.space, self.function, self.stderr, self._settings())
             verdict.warn(estimate.doubts)
             assert draws is not None
             self._known, self._init = (estimate, draws, self._fingerprint(draws)), draws

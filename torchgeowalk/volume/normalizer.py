@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -10,13 +10,14 @@ from torch import Tensor
 from torchgeowalk import checks, verdict
 from torchgeowalk.calls import Call, open_call
 from torchgeowalk.engine import Population
+from torchgeowalk.engine.population import ISLANDS
 from torchgeowalk.functions import Function
 from torchgeowalk.gradients.score import Score, log_mean_weight
-from torchgeowalk.kernels import Kernel
+from torchgeowalk.options import Options
 from torchgeowalk.sampling import Estimate, Samples
 from torchgeowalk.sampling.diagnostics import mean_variance
 from torchgeowalk.sampling.ranks import combine
-from torchgeowalk.sampling.run import ISLANDS, Request, run
+from torchgeowalk.sampling.run import Request, run
 from torchgeowalk.sampling.sample import earlier
 from torchgeowalk.volume.bridge import Bridge
 from torchgeowalk.volume.closed_forms import exact_log_volume
@@ -26,7 +27,7 @@ from torchgeowalk.volume.narrowing import NarrowingBridge
 DEFAULT_STDERR = 0.02
 
 
-def log_volume(space: Any, **options: Any) -> Estimate:
+def log_volume(space: Any, *, stderr: float | None = None, **options: Unpack[Options]) -> Estimate:
     """The log of the Riemannian volume of a manifold or region: ``log_normalizer`` of 0, with the same options.
 
     Whole manifolds, and balls where the curvature is constant, have closed forms. Giving a ``kernel`` forces the
@@ -38,45 +39,37 @@ def log_volume(space: Any, **options: Any) -> Estimate:
     >>> bool(abs(octant.value - math.log(math.pi / 2)) < 4 * octant.stderr)
     True
     """
-    result = normalise("log_volume", space, None, **options)[0]
+    result = normalise("log_volume", space, None, stderr, options)[0]
     verdict.warn(result.doubts)
     return result
 
 
-def log_normalizer(space: Any, log_prob: Function, **options: Any) -> Estimate:
+def log_normalizer(
+    space: Any, log_prob: Function, *, stderr: float | None = None, **options: Unpack[Options]
+) -> Estimate:
     """The log of the integral of ``exp(log_prob)`` over a manifold or region, against the Riemannian volume.
 
     ``stderr=`` runs until the standard error is that small; by default it aims for 0.02. The other options are those
     of ``gw.sample``: ``seed``, ``walkers``, ``init``, ``kernel``, ``dtype``, ``device``, ``batch``, ``compile``,
     ``progress``, ``writer``, ``checkpoint``, ``max_seconds`` and ``process_group``.
 
-    The value has gradients in whatever ``log_prob`` and the region close
-    over. In a training loop, pass the last result as ``init``, and a call costs a few moves.
+    The value has gradients in whatever ``log_prob`` and the region close over. In a training loop, pass the last
+    result as ``init``, and a call costs a few moves.
     """
     checks.function("log_prob", log_prob)
-    result = normalise("log_normalizer", space, log_prob, **options)[0]
+    result = normalise("log_normalizer", space, log_prob, stderr, options)[0]
     verdict.warn(result.doubts)
     return result
 
 
 def normalise(
-    name: str,
-    space: Any,
-    log_prob: Function | None,
-    *,
-    stderr: float | None = None,
-    init: Any = None,
-    kernel: Kernel | None = None,
-    dtype: torch.dtype | None = None,
-    **options: Any,
+    name: str, space: Any, log_prob: Function | None, stderr: float | None, options: Options
 ) -> tuple[Estimate, Samples | None]:
     """The estimate, and the draws that give its gradient."""
     stderr = None if stderr is None else checks.positive("stderr", stderr)
-    init, warm, dtype = earlier(init, dtype)
-    tracked = torch.is_grad_enabled()
-    with open_call(
-        name, space, log_prob, init=init, kernel=kernel, dtype=dtype, settings={"stderr": stderr}, **options
-    ) as call:
+    options, warm = earlier(options)
+    kernel, tracked = options.get("kernel"), torch.is_grad_enabled()
+    with open_call(name, space, log_prob, options, {"stderr": stderr}) as call:
         target, batch = call.target, call.target.batch
         with torch.set_grad_enabled(tracked):
             exact = exact_log_volume(target.manifold, call.region) if log_prob is None and kernel is None else None
@@ -87,18 +80,14 @@ def normalise(
                     value=value, stderr=0 * value.detach(), islands=ISLANDS, converged=good, evaluations=0
                 ), None
         goal = stderr or (math.inf if warm else DEFAULT_STDERR * (2.5 if batch else 1))
-        request = Request(kernel, ess=1000 if goal == math.inf and not batch else None, warm=warm)
-        cover = target.manifold.cover()
-        request = replace(request, walk=cover is None)
+        ess = 1000.0 if goal == math.inf and not batch else None
+        request = Request(kernel, ess, warm=warm, walk=target.cover is None)
         with call.engine.journal.scope("pilot"):
             pilot = run(call, request)
         with torch.set_grad_enabled(tracked):
             effort = Score(target, call.region, False).effort(pilot.points if batch else pilot.points[None])
-        if any(
-            call.team.gather(
-                effort / goal**2 > 2 * call.team.size * float(torch.as_tensor(pilot.ess).min()) and not batch
-            )
-        ):
+        coarse = not batch and effort / goal**2 > 2 * call.team.size * pilot.ess  # for the gradient
+        if any(call.team.gather(coarse)):
             ess = min(effort / goal**2, 2**22 / target.manifold.size)
             pilot = run(call, replace(request, ess=ess, warm=pilot.warm))
         bridge = _bridge(call, pilot)
@@ -141,7 +130,9 @@ def _combine(log_masses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The log of the islands' mean, its standard error, and the share of the islands that count in it."""
     islands = log_masses.shape[-1]
     value = log_masses.logsumexp(-1) - math.log(islands)  # the mean of the logs would be biased
-    variance = (log_masses - value.unsqueeze(-1)).exp().var(-1).nan_to_num(math.inf)
+    variance = ((log_masses - value.unsqueeze(-1)).expm1().square().sum(-1) / (islands - 1)).nan_to_num(
+        math.inf, math.inf
+    )
     return value, (variance / islands).sqrt(), 1 / (1 + variance)
 
 
@@ -156,11 +147,15 @@ def _estimate(
     stages = journal.once("rehearsal", lambda: bridge.rehearse(max(first, 8 if target.batch else 32)))
     rounds: list[Tensor]
     walkers, rounds = journal.carry("rounds", lambda: (first, []))
+    whole: list[Tensor] = rounds
     while True:
         before = engine.work
         with journal.scope("rounds"):
             log_masses, population = bridge.cross(stages, walkers)
-        rounds = [*rounds, log_masses]
+        if engine.out_of_time:  # this round leapt over its last stages, and means little
+            rounds = whole or [log_masses.median(-1, keepdim=True).values]
+            break
+        whole = rounds = [*rounds, log_masses]
         _, error, share = _combine(torch.cat(rounds, -1))
         uneven = bool((share < 0.4).any())
         growth = max(float((error / goal).nan_to_num(0).square().max()), 4 * uneven)
@@ -173,18 +168,16 @@ def _estimate(
             walkers, rounds = larger, []
         journal.mark("rounds", (walkers, rounds), always=True)
     pieces = "Walkers did not reach all of the target: it may have separate pieces. Measure each in its own region."
-    doubts = verdict.doubts(
-        (engine.out_of_time, "max_seconds ran out."), (not bridge.backwards and _strays(pilot, population), pieces)
-    )
+    strays = not (bridge.backwards or engine.out_of_time) and _strays(pilot, population)
+    doubts = verdict.doubts((engine.out_of_time, "max_seconds ran out."), (strays, pieces))
     return torch.cat(rounds, -1), doubts
 
 
 def _strays(pilot: Samples, population: Population) -> Tensor:
     """Whether the walkers that crossed the bridge differ grossly from the pilot's, in each problem."""
     features = pilot.manifold.features
-    there = features((pilot.points if pilot.batch else pilot.points[None])[:, :, -1].to(pilot.island.device)).transpose(
-        0, 1
-    )
+    last = (pilot.points if pilot.batch else pilot.points[None])[:, :, -1]
+    there = features(last.to(pilot.island.device)).transpose(0, 1)
     here = features(population.state.point[:, :, :: math.ceil(population.size[2] / 32)]).mean(2).transpose(0, 1)
     noise = mean_variance(there, pilot.island) + here.var(0) / ISLANDS
     gap = (here.mean(0) - there.mean(0)).square()

@@ -1,0 +1,76 @@
+"""The covers of subspaces, real or complex."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.frame_cover import FrameCover
+from torchgeowalk.randomness import Randomness
+
+
+def _near(center: Tensor, bases: Tensor, angle: float) -> bool:
+    """Whether no principal angle between the centre and any of the bases exceeds this."""
+    overlap = center.mH @ bases
+    return not torch.linalg.cholesky_ex(overlap.mH @ overlap - math.cos(angle) ** 2 * linalg.eye(overlap))[1].any()
+
+
+class SubspaceCover(FrameCover):
+    """Over each subspace lie all its bases, so even a narrow law is a ring here. A chart around it has no such ring."""
+
+    def order_for(self, x: Tensor, single: bool) -> Any:
+        if not single or self.n > 256:
+            return self.order
+        bases = x.reshape(len(x), self.n, self.p)
+        columns = bases.transpose(0, 1).flatten(1)
+        center = torch.linalg.eigh(columns @ columns.mH)[1][:, -self.p :]
+        if not _near(center, bases, 1.0):
+            return self.order
+        return {"center": self.manifold.flatten(center.reshape(self.manifold.shape)).tolist()}
+
+    def in_order(self, order: Any) -> Cover:
+        return _Chart(self, order) if isinstance(order, dict) else self
+
+
+class _Chart(Cover):
+    """The span of ``C + D T``, where the columns of C and D together are orthonormal, has the coordinates T.
+
+    The uniform law is then the matrix Cauchy law, ``det(I + TᴴT)`` to the power ``-n / 2``, or ``-n`` if complex.
+    """
+
+    def __init__(self, whole: SubspaceCover, order: dict[str, list[float]]) -> None:
+        manifold: Manifold = whole.manifold
+        super().__init__(manifold, manifold.dim, manifold.dim)
+        self.whole, self.order, self.n, self.p = whole, order, whole.n, whole.p
+        center = manifold.unflatten(torch.tensor(order["center"], dtype=torch.float64, device="cpu"))
+        self.frame = torch.linalg.qr(center.reshape(self.n, self.p), mode="complete")[0]
+
+    def _frame(self, like: Tensor) -> tuple[Tensor, ...]:
+        return self.manifold.cast(self.frame, like.dtype.to_real(), like.device).split([self.p, self.n - self.p], -1)
+
+    def lift(self, x: Tensor, random: Randomness) -> Tensor:
+        bases = x.unsqueeze(-1) if self.manifold.ndim == 1 else x
+        along, across = (part.mH @ bases for part in self._frame(x))
+        t = linalg.solve(along.mT, across.mT).flatten(-2)
+        return (torch.view_as_real(t).flatten(-2) if t.is_complex() else t).nan_to_num(1e9).clamp(-1e9, 1e9)
+
+    def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
+        t = torch.complex(q[..., 0::2], q[..., 1::2]) if self.manifold.is_complex else q
+        center, others = self._frame(q)
+        vectors = center + (t.unflatten(-1, (self.p, -1)) @ others.mT).mT
+        x = linalg.reorthonormalize(linalg.orthonormalize(vectors))
+        log_volume = (x.conj() * vectors).real.sum(-2).log().sum(-1)
+        # Within a hundredth of a right angle from the centre, where no walker was, float32 loses the subspace.
+        energy = self.n * (2 if t.is_complex() else 1) * log_volume
+        return x.reshape(q.shape[:-1] + self.manifold.shape), torch.where((q * q).sum(-1) < 1e4, energy, math.inf)
+
+    def order_for(self, x: Tensor, single: bool) -> Any:
+        suits = single and _near(self._frame(x)[0], x.reshape(len(x), self.n, self.p), 1.0)
+        return self.order if suits else self.whole.order_for(x, single)
+
+    def in_order(self, order: Any) -> Cover:
+        return self if order == self.order else self.whole.in_order(order)

@@ -1,0 +1,90 @@
+"""A run's draws, from chains or exact, as a result."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import verdict
+from torchgeowalk.calls import Call
+from torchgeowalk.engine import Population
+from torchgeowalk.engine.draws import exact_draws
+from torchgeowalk.engine.population import ISLANDS
+from torchgeowalk.engine.probes import check_function, has_cliff
+from torchgeowalk.engine.start import hot_target
+from torchgeowalk.gradients.score import Score
+from torchgeowalk.sampling.chains import Chains
+from torchgeowalk.sampling.diagnostics import Diagnosis, diagnose
+from torchgeowalk.sampling.results import Samples
+from torchgeowalk.target import Shaped
+
+
+def _describe(population: Population) -> str:
+    tuning = f"step {float(population.tuning['step'].median()):.3g}"
+    tuning += f", {population.tuning['leaps']} leaps" if "leaps" in population.tuning else ""
+    tuning += ", shaped" if isinstance(population.target.motion, Shaped) else ""
+    return " + ".join([f"{type(population.kernel).__name__}({tuning})", *map(repr, population.crossings)])
+
+
+def _samples(call: Call, points: Tensor, energies: Tensor, doubts: list[verdict.Doubt], **more: Any) -> Samples:
+    """From ``points (draws, problems, walkers, *shape)``. Of ``more``, tensors ``ess``, ``rhat`` and ``acceptance``."""
+    batch = call.target.batch
+    lead = () if batch else 0
+    more |= {name: more[name] if batch else float(more[name]) for name in ("ess", "rhat", "acceptance")}
+    return Samples(
+        points=points.movedim(0, 2)[lead].contiguous(),
+        log_prob=0 - energies.movedim(0, 2)[lead].contiguous(),
+        converged=verdict.converged(doubts, batch),
+        doubts=verdict.messages(doubts, batch),
+        evaluations=call.engine.evaluations,
+        manifold=call.target.manifold,
+        **more,
+    )
+
+
+def from_chains(call: Call, chains: Chains, diagnosis: Diagnosis, doubts: list[verdict.Doubt]) -> Samples:
+    return _samples(
+        call,
+        chains.points,
+        chains.energies,
+        doubts,
+        score=Score(call.target, call.region, has_cliff(call.engine, chains.population)),
+        island=chains.island,
+        ess=diagnosis.ess,
+        rhat=diagnosis.rhat,
+        acceptance=chains.acceptance,
+        kernel=_describe(chains.population),
+        thin=chains.thin,
+        warm=chains.latest(),
+    )
+
+
+def from_exact_draws(call: Call, walkers: int, draws: int) -> Samples | None:
+    """Independent draws, where rejection is cheap."""
+    engine, target, count = call.engine, call.target, walkers * draws
+    hot = hot_target(target, call.init)
+    if hot.reference is not None or exact_draws(engine, hot, 64, 64 * 16).least < 64:
+        return None
+    found = exact_draws(engine, hot, count, math.inf)
+    if found.least < count:
+        return None
+    x = found.points.unflatten(1, (walkers, draws))
+    check_function(engine, target, x)
+    island = torch.arange(walkers, device=x.device) * min(ISLANDS, walkers) // walkers
+    points, zeros = x.movedim(2, 0), target.beta.new_zeros(draws, target.problems, walkers)
+    engine.evaluations += count
+    engine.report("sampling", 1.0, values=zeros, best=zeros.min())
+    return _samples(
+        call,
+        points,
+        zeros,
+        [],
+        score=Score(target, call.region, cliff=False),
+        island=island,
+        ess=count * target.beta.flatten().double(),
+        rhat=diagnose(target.manifold, points, zeros, island).rhat,
+        acceptance=target.beta.flatten(),
+        kernel="exact draws",
+        thin=1,
+    )
