@@ -98,11 +98,18 @@ def starting_points(engine: Engine, target: Target, islands: int, walkers: int, 
     if weighted is None:
         population = engine.populate(target, first_kernel(engine, target, x), x)
         population.steps = 1 if population.kernel.uses_gradient else 2 * population.steps
-        for _ in range(6):  # starts need to be spread, and not to be uniform
+        for _ in range(8):  # starts need to be spread, and not to be uniform
+            before = _spread(population)
             engine.stage(population, stay)
+            if population.kernel.uses_gradient and (_spread(population) < 1.15 * before).all():
+                break
         x = population.state.point
     engine.evaluations, engine.observers, engine.stages = evaluations, observers, stages
     return x[:, :, :walkers].contiguous()
+
+
+def _spread(population: Population) -> Tensor:
+    return population.target.manifold.features(population.state.point).flatten(1, 2).var(1).sum(-1)
 
 
 def _points(

@@ -80,6 +80,7 @@ class FrameCover(Cover):
         if not 1 < self.p <= _FEW:
             return self.order
         # Squares, since a column may be pinned down only up to its sign.
+        x = x[:: max(1, len(x) // 256)]
         tightness = (x * x.roll(len(x) // 2, 0)).sum(-2).square().mean(0).tolist()
         if all(tightness[first] > tightness[second] - 0.05 for first, second in itertools.combinations(self.order, 2)):
             return self.order

@@ -52,7 +52,7 @@ def find_modes(
     x, energies = x[energies.isfinite()], energies[energies.isfinite()]
     starts, dim = energies[: len(walkers)], target.manifold.dim
     if sloped:
-        ends, energies = descend(engine, target, x[None, None], 30)
+        ends, energies = descend(engine, target, x[None, None], 30, tolerance=0.02)
         x, energies = ends[0, 0], energies[0, 0]
     held = torch.arange(len(x), device=x.device) < len(walkers)
     # A mode whose very peak is well below every walker would need to be vastly wider to matter.

@@ -79,7 +79,7 @@ def _attempt(call: Call, request: Request, warm: WarmUp | None, walkers: int, go
     )
     # Many draws of a slow kernel need not each be independent.
     thin = request.thin or min(ready.thin, max(1, 4000 // (request.draws or 1)))
-    first = request.draws or max(8, min(math.ceil(2 * goal / walkers), 64 if target.batch else 32))
+    first = request.draws or max(8, min(math.ceil(1.6 * goal / walkers), 64 if target.batch else 32))
     limit = engine.work + (3600 if request.ess else 90)
     chains = engine.journal.carry(
         "draws", lambda: Chains(engine, ready, walkers, thin, request.thin is not None, first)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.functions import value_and_gradient
+from torchgeowalk.manifolds import Euclidean
 from torchgeowalk.manifolds.linalg import dot
 from torchgeowalk.search.base import resolution
 from torchgeowalk.search.descent import Descent
@@ -33,14 +34,21 @@ class BarrierDescent(Descent):
         margin = torch.finfo(found["g"].dtype).eps ** 2  # so that a start on the boundary has a finite value
         room = (-region.levels(found["x"])).clamp_min(margin).unsqueeze(1)
         nearest = room.topk(min(room.shape[-1], 2 * manifold.dim, WALLS), largest=False)[1]
-        # One copy of each point gives the barrier's gradient, and each of the others the normal of one wall.
-        mix = room.new_zeros(len(room), nearest.shape[-1], room.shape[-1]).scatter_(-1, nearest.mT, 1)
-        mix = torch.cat([1 / room, mix], 1)
-        copies = found["x"].unsqueeze(1).expand(*mix.shape[:2], *manifold.shape)
-        slopes = value_and_gradient(lambda x: (region.levels(x) * mix).sum(-1), copies)[1]
-        rows = manifold.components(copies, slopes).nan_to_num(0, 0, 0)
+        rows = self._slopes(found["x"], room, nearest)
         wall = -room.log().sum(-1, keepdim=True)
         return found | {"room": room, "nearest": nearest, "wall": wall, "push": rows[:, :1], "normals": rows[:, 1:]}
+
+    def _slopes(self, x: Tensor, room: Tensor, nearest: Tensor) -> Tensor:
+        """For each point, the barrier's gradient, and then the normals of its nearest walls."""
+        region, manifold = self.objective.region, self.objective.manifold
+        assert region is not None
+        if isinstance(manifold, Euclidean) and (walls := region.walls()):
+            return torch.cat([(room.reciprocal() @ walls[0]).nan_to_num(0, 0, 0), walls[0][nearest[:, 0]]], 1)
+        mix = room.new_zeros(len(room), nearest.shape[-1], room.shape[-1]).scatter_(-1, nearest.mT, 1)
+        mix = torch.cat([1 / room, mix], 1)
+        copies = x.unsqueeze(1).expand(*mix.shape[:2], *manifold.shape)  # one for each row
+        slopes = value_and_gradient(lambda x: (region.levels(x) * mix).sum(-1), copies)[1]
+        return manifold.components(copies, slopes).nan_to_num(0, 0, 0)
 
     def _merit(self, at: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         weight = self.now["weight"]

@@ -140,11 +140,13 @@ class Descent:
                 self.active, self.now = active[self.survivors], {key: part[self.survivors] for key, part in now.items()}
 
 
-def descend(engine: Engine, target: Target, x: Tensor, max_iterations: int) -> tuple[Tensor, Tensor]:
+def descend(
+    engine: Engine, target: Target, x: Tensor, max_iterations: int, tolerance: float = 0.0
+) -> tuple[Tensor, Tensor]:
     """The local minima of ``State.energy`` below ``x (problems, islands, walkers, *shape)``, and their energies.
 
-    Every start must be inside the region. Each walker takes about ``max_iterations`` evaluations at most, and stops
-    at a wall rather than slide along it.
+    Every start must be inside the region. Each walker takes about ``max_iterations`` evaluations at most, stops when it
+    has less than ``tolerance`` to gain, and stops at a wall rather than slide along it.
     """
     starts, batch = x.flatten(0, 2), target.batch is not None
     objective = BatchObjective(engine, target, x[:, 0, 0]) if batch else Objective(engine, target, starts[0])
@@ -154,7 +156,7 @@ def descend(engine: Engine, target: Target, x: Tensor, max_iterations: int) -> t
         return x, engine.evaluate(target.plain(), x).energy
     try:
         while not descent.finished and descent.stages * TRIALS < max_iterations:
-            descent.stage()
+            descent.stage(record=-math.inf, tolerance=tolerance)
     except Finished:
         pass  # out of time: the caller sees that on the engine
     return descent.points.reshape(x.shape), descent.values.view(x.shape[:3])

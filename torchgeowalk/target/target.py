@@ -103,12 +103,8 @@ class Target:
         """
         motion, lifted = self.motion, not isinstance(self.motion, Geodesics)
         x, base, pull = motion.linearize(q) if gradient else (*motion.lower(q), None)
-        inside = None
-        if fallback is not None and (gradient or lifted or self.region is not None or not self.manifold.compact):
-            if self.region is None and self.manifold.compact and isinstance(base, Tensor):
-                inside = base.abs() < math.inf  # which vouches for the point, and saves a pass over it
-            else:
-                inside = self.inside(x) & (base.abs() < math.inf) if isinstance(base, Tensor) else self.inside(x)
+        risky = gradient or lifted or self.region is not None or not self.manifold.compact
+        inside = self._admitted(x, base) if fallback is not None and risky else None
 
         def safe(x: Tensor) -> Tensor:
             return x if inside is None or fallback is None else torch.where(spread_over(inside, x), x, fallback)
@@ -133,16 +129,26 @@ class Target:
             reference = reference_at(q)
         if not lifted:
             return State(q, energy, reference=reference, force=force)
-        return State(
-            q, energy, point, base if isinstance(base, Tensor) else torch.full_like(energy, base), reference, force
-        )
+        height = base if isinstance(base, Tensor) else torch.full_like(energy, base)
+        return State(q, energy, point, height, reference, force)
+
+    def _admitted(self, x: Tensor, base: Tensor | float) -> Tensor | None:
+        """Which of the points that a motion lowered may be given to the function; ``None`` if all are known to."""
+        if not isinstance(base, Tensor):
+            inside = self.inside(x)
+        elif self.region is None and self.manifold.compact:
+            inside = base.abs() < math.inf  # which vouches for the point, and saves a pass over it
+        else:
+            inside = self.inside(x) & (base.abs() < math.inf)
+        # On a CPU, asking costs nothing, and usually saves another pass.
+        return None if inside.is_cpu and not torch.compiler.is_compiling() and inside.all() else inside
 
     def _energy(self, x: Tensor, gradient: bool) -> tuple[Tensor, Any]:
         """As ``State`` holds it, and if asked for, the gradient of the user's function."""
         if self.function is None:
             return self.beta.new_zeros(x.shape[:3]), torch.zeros_like(x) if gradient else None
         values, slope = value_and_gradient(self.values, x) if gradient else (self.values(x), None)
-        values = torch.where(values == values, values, math.inf)
+        values = torch.where(values == values, values, math.inf)  # NaN; unlike isnan, this compiles to vector code
         return -values if self.sampling else values, slope
 
     def potential(self, state: State) -> Tensor:
