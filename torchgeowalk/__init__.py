@@ -27,7 +27,7 @@ from torchgeowalk.regions import Ball, Polytope, Region, Sublevel
 from torchgeowalk.sampling import Estimate, Samples, sample
 from torchgeowalk.volume import Gibbs, log_normalizer, log_volume
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "SPD",
     "Ball",

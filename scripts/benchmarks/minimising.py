@@ -1,8 +1,8 @@
 """``gw.anneal`` with its defaults, against other global minimisers.
 
-A figure is the total spent over all seeds, divided by the successes. Ours gets ten seeds. A peer gets the same seeds
-in turn until its allowance of time is spent; with no success, its figure is what it spent, a lower bound, marked ">".
-On the slowest problems that bound is too low to show a win; ``--only`` gives the peers twenty times as long.
+A figure is the total spent over all seeds, divided by the successes. Ours gets ten seeds, or up to a hundred where they
+are quick. A peer gets the same seeds in turn until its allowance of time is spent; with no success, its figure is what
+it spent, a lower bound, marked ">". ``--only`` gives the peers five times as long.
 """
 
 import contextlib
@@ -24,11 +24,12 @@ from benchmarks.minimisers import PEERS, Judge, Over
 from benchmarks.objectives import Problem
 
 BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
-SEEDS = 10
+#: Seeds beyond the fewest are run until this many seconds are spent.
+FEWEST, MOST, SECONDS = 10, 100, 3
 #: Seconds for one run of ours: on a problem with a target, and on the others.
 OUR_LIMIT, UNTUNED_LIMIT = 60, 8
-#: The most seconds for all of a peer's runs on a problem: in the whole benchmark, and with ``--only``.
-ALLOWANCE, LONG_ALLOWANCE = 6, 120
+#: For all of a peer's runs on a problem: so many seconds, or so many times what a success takes us, if that is more.
+ALLOWANCE = 6
 
 
 @dataclass
@@ -73,11 +74,13 @@ def _peer(name: str, problem: Problem, seeds: int, allowance: float) -> Spent:
 
 def _race(problem: Problem, options: Options, target: float | None) -> Iterator[Row]:
     quick = options.quick
-    ours, seeds, limit = Spent(), 1 if quick else SEEDS, 0.2 if quick else OUR_LIMIT if target else UNTUNED_LIMIT
+    ours, seeds, limit = Spent(), 0, 0.2 if quick else OUR_LIMIT if target else UNTUNED_LIMIT
     _anneal(problem, 0, max_evaluations=500)
-    for seed in range(seeds):
-        ours.add(*_anneal(problem, seed, stop_below=problem.goal, max_seconds=limit))
-    allowance = 0.02 if quick else min(max(6 * ours.seconds, 1), LONG_ALLOWANCE if options.only else ALLOWANCE)
+    while seeds < (1 if quick else MOST if ours.seconds < SECONDS else FEWEST):
+        ours.add(*_anneal(problem, seeds, stop_below=problem.goal, max_seconds=limit))
+        seeds += 1
+    allowance = ALLOWANCE * max(1, ours.each("seconds") if target else 1) * (5 if options.only else 1)
+    allowance = 0.02 if quick else allowance
     peers = {}
     for name, (_, uses_gradient) in PEERS.items():
         if name == "pymanopt CG" and not problem.gradient:

@@ -126,9 +126,11 @@ class Hopping(Strategy):
             self.reach = 0.2 * min(1, math.sqrt(60 / manifold.dim))
             return self.last
         x, values = self._land(run)
-        width = run.walkers or int(max(1, min(2 * len(x), max(4, min(64, 4096 // n, batch // 2)), most)))
-        # In few dimensions, a start that is the best of many draws is a better bet than a hop.
-        order = values.argsort()[: (width + self.rounds % 2) // (4 if run.choice >= 32 else 2)]
+        # In few dimensions, a start that is the best of many draws is a better bet than a hop. Elsewhere, a second
+        # chain keeps the best one alive while the first starts afresh.
+        least, hopping = (1, 4) if run.choice >= 32 else (2, 2)
+        width = run.walkers or int(max(least, min(2 * len(x), max(4, min(64, 4096 // n, batch // 2)), most)))
+        order = values.argsort()[: (width + self.rounds % 2) // hopping]
         self.x, self.values, fresh = x[order], values[order], width - len(order)
         chains = [self.last.islands[index] for index in order.tolist()] + tally.enrol(fresh)
         temperature = max(0.3 * float(deviation(self.values)) if len(order) else 0, tally.tolerance)
