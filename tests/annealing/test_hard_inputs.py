@@ -4,6 +4,7 @@ import math
 
 import numpy
 import pytest
+import scipy.optimize
 import torch
 
 import torchgeowalk as gw
@@ -245,3 +246,46 @@ def test_limits_written_as_a_penalty(penalty):
 def test_a_few_islands_on_a_small_budget_vouch_for_nothing():
     with pytest.warns(gw.ConvergenceWarning, match="max_evaluations"):
         assert not gw.anneal(gw.Sphere(5), lambda x: (9 * x).cos().sum(-1), max_evaluations=200, seed=0).converged
+
+
+def wide_and_deep(x):
+    return -(5 * (x[..., 0] - 1)).exp() - 1.3 * (30 * (x[..., 1] - 1)).exp()
+
+
+def test_a_wide_basin_does_not_hide_a_deeper_one():
+    assert all(gw.anneal(gw.Sphere(4), wide_and_deep, seed=seed).value < -1.3 for seed in range(25))
+    assert (gw.anneal(gw.Sphere(4), wide_and_deep, batch=50, seed=0).value < -1.3).all()
+
+
+@pytest.mark.parametrize("noise", [0.001, 0.1])
+def test_nor_does_noise(noise):
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+    for seed in range(4):
+        best = gw.anneal(
+            gw.Sphere(4), lambda x: wide_and_deep(x) + noise * torch.randn(len(x), generator=generator), seed=seed
+        )
+        assert wide_and_deep(best.point) < -1.25
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rounding_at_a_vertex_is_not_noise(dtype):
+    rows = torch.randn(41, 12, generator=torch.Generator().manual_seed(1), device="cpu", dtype=dtype)
+    walls = torch.cat([rows[1:], torch.eye(12, device="cpu"), -torch.eye(12, device="cpu")])
+    truth = scipy.optimize.linprog(rows[0].numpy(), walls.numpy(), [1] * len(walls), bounds=(None, None)).fun
+    region = gw.Polytope(gw.Euclidean(12), walls.to(torch.get_default_device()), 1.0)
+    for seed in range(4):
+        best = gw.anneal(region, lambda x: x @ rows[0].to(x), seed=seed)
+        assert best.stderr == 0 and abs(best.value - truth) < 1e-5 and region.contains(best.point)
+
+
+def test_the_minimum_is_in_a_small_piece():
+    centers, radii = torch.tensor([[0.0, 0, 0], [3, 2, 1]]), torch.tensor([1.0, 0.02])
+    region = gw.Sublevel(gw.Euclidean(3), lambda x: ((x[:, None] - centers).norm(dim=-1) - radii).amin(-1))
+    for seed in range(4):
+        assert gw.anneal(region, lambda x: -x[:, 0], seed=seed).value == pytest.approx(-3.02, abs=1e-5)
+
+
+def test_rare_wells_in_a_plateau_are_not_vouched_for():
+    wells = gw.Sphere(4).random(30, 4, seed=0).as_subclass(torch.Tensor)
+    with pytest.warns(gw.ConvergenceWarning, match="flat over most"):
+        gw.anneal(gw.Sphere(4), lambda x: (x[:, None] - wells).square().sum(-1).clamp_max(0.002).sum(-1), seed=0)

@@ -171,3 +171,10 @@ def test_many_walls_cost_few_steps():
     orthant, least = gw.Polytope(gw.Sphere(n), -torch.eye(n, dtype=DOUBLE)), -float(slopes.clamp_min(0).norm())
     best = gw.anneal(orthant, lambda x: -x @ slopes, stop_below=least + 1e-12, max_evaluations=1000, seed=0)
     assert best.reason == "stop_below"
+
+
+def test_every_corner_is_a_runner_up():
+    square = gw.Polytope(gw.Euclidean(2), torch.cat([torch.eye(2), -torch.eye(2)]), 1.0)
+    for seed in range(3):
+        best = gw.anneal(square, lambda x: -(x - torch.tensor([0.1, 0.25])).square().sum(-1), seed=seed)
+        assert [float(other.value) for other in best.runners_up] == pytest.approx([-2.3725, -1.7725, -1.3725])

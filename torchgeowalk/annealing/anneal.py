@@ -29,6 +29,10 @@ _ADVICE = {
     "unbounded": "The objective seems to have no lower bound. Check its sign, or pass a bounded region.",
     "interrupted": "It was interrupted.",
 }
+_NEEDLES = (
+    " The objective is flat over most of the space, so a deeper well may lie unseen. Soften it, as by a wider "
+    "threshold, and give that minimum as init."
+)
 
 
 def anneal(
@@ -143,6 +147,7 @@ def _with_gradients(run: Run | BatchRun, best: Minimum) -> Minimum:
 
 def _conclude(run: Run | BatchRun) -> tuple[Minimum, list[verdict.Doubt]]:
     objective, batch, reason = run.objective, run.call.target.batch, run.reason or ""
+    run.secure_record()
     values, points = run.bests.cpu(), objective.point.view(-1, *run.manifold.shape)
     if (values == math.inf).any():
         index = int(values.argmax())
@@ -157,7 +162,7 @@ def _conclude(run: Run | BatchRun) -> tuple[Minimum, list[verdict.Doubt]]:
     unbounded = (values == -math.inf) | (run.manifold.flatten(points).abs().amax(-1).cpu() > 1e18)
     # A run that a limit cut short may have had too few islands for their agreement to mean much.
     agreed = run.settled(agreeing, islands) if reason in ("max_evaluations", "max_seconds") else agreeing >= run.quorum
-    doubtful = unbounded | ~torch.as_tensor(agreed, device="cpu") | (reason == "interrupted")
+    doubtful = unbounded | ~torch.as_tensor(agreed, device="cpu") | (reason == "interrupted" or run.among_needles)
     unsure = ~torch.as_tensor(reached, device="cpu") & doubtful
     if (unsure & unbounded).any():
         reason = "unbounded"
@@ -167,7 +172,7 @@ def _conclude(run: Run | BatchRun) -> tuple[Minimum, list[verdict.Doubt]]:
     message = (
         f"gw.anneal cannot vouch for its best value, {values[index]:.10g}, which "
         f"{agreeing[index] if batch else agreeing} of {islands} islands reached in {run.engine.evaluations:,} "
-        f"evaluations. {_ADVICE.get(reason)}"
+        f"evaluations. {_ADVICE.get(reason)}{_NEEDLES * run.among_needles}"
     )
     doubts = verdict.doubts((unsure, message))
     return run.minimum(reason, verdict.converged(doubts, batch)), doubts

@@ -46,7 +46,10 @@ class BatchRun(Groundwork):
         values = self.objective(x).values.view(self.problems, 1, -1)
         highest = values.nan_to_num(posinf=-math.inf).amax((1, 2))
         self.ranges = torch.maximum(self.ranges, (highest - self.bests).nan_to_num(0, 0, 0))
-        x = take(x.unflatten(0, values.shape), values.argsort(-1)[..., :count])[:, 0]
+        picks = values.argsort(-1)[..., :count]
+        if self.ends.shape[1]:  # some start blind, since the rest all favour basins that are low and wide
+            picks[..., count - count // 2 :] = torch.arange(count // 2, device=picks.device)
+        x = take(x.unflatten(0, values.shape), picks)[:, 0]
         if not self.ends.shape[1]:
             given = self.objective.point[:, None] if self.init is None else self.init[:, : max(1, count // 2)]
             x = torch.cat([given, x], 1)[:, :count]

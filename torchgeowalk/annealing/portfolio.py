@@ -6,6 +6,10 @@ from torchgeowalk.annealing import runners_up
 from torchgeowalk.annealing.run import LIMIT, PATIENCE, Run
 from torchgeowalk.annealing.strategies import Errands, Hopping, Jumps, NarrowClouds, Populations, Strategy, WideClouds
 from torchgeowalk.annealing.tasks import polish
+from torchgeowalk.search import Recombination
+
+#: Effort that is always spent on a light objective with gradients, which takes only a few wide calls.
+_THOROUGH = 12_000
 
 
 class Portfolio:
@@ -36,9 +40,10 @@ class Portfolio:
             self.errands.stage(run)
         else:
             runners_up.confirm(run)
+            _unjam(run)
             if self.verdict == "stalled" or run.tally.at(run.objective.value) >= run.quorum:
                 return self.verdict
-            self.verdict = None  # one of them has become the best, and needs its own quorum
+            self.verdict = None  # a better minimum has turned up, and needs its own quorum
             self._review(run, self.errands)
         return None
 
@@ -71,8 +76,18 @@ class Portfolio:
         if not run.errands and objective.value < tally.best - tally.tolerance and member is self.favourite:
             # The record is a point that some walker only passed through.
             run.errands.append(polish(run, objective.point[None], tally.enrol(1)))
-        patient = objective.stop_below is not None or objective.effort <= 2 * self.found
+        least = _THOROUGH if run.gradient and objective.width >= 64 else 0
+        patient = objective.stop_below is not None or objective.effort <= max(2 * self.found, least)
         if not patient and run.settled(tally.at(objective.value), tally.islands):
             self.verdict = "agreement"
         elif not run.limited and objective.effort > min(max(PATIENCE, 3 * self.found), LIMIT):
             self.verdict = "stalled"
+
+
+def _unjam(run: Run) -> None:
+    """Descents can all jam at one kink of a wall, as in a level that is a maximum. A cloud gets past that."""
+    region, objective = run.objective.region, run.objective
+    if region is not None and run.descends and not region.connected:
+        cloud = Recombination.start(run.manifold, objective.point[None], run.cloud_size(), 0.003 * run.step)
+        while cloud.stages < 80 + 40 * min(run.manifold.dim, 24) and not cloud.finished():
+            cloud.run(objective, None)

@@ -16,6 +16,7 @@ from torchgeowalk.engine.start import starting_points
 from torchgeowalk.search import Descent, Objective
 from torchgeowalk.search.barrier import BarrierDescent
 from torchgeowalk.search.base import deviation
+from torchgeowalk.search.footholds import find_footholds, wander
 
 #: With no limit from the user, a run gives up after so much effort without progress, and after so much in all.
 PATIENCE, LIMIT = 300_000, 3_000_000
@@ -32,6 +33,7 @@ class Groundwork:
     """For one problem or a batch. Points lead with one axis, in which the problems follow each other."""
 
     objective: Objective
+    _footholds: Tensor | None = None
 
     def __init__(self, call: Call, init: Tensor | None, limited: bool) -> None:
         self.call, self.engine, self.manifold, self.init = call, call.engine, call.target.manifold, init
@@ -49,12 +51,15 @@ class Groundwork:
         self.plan: Any = None
         self.reason: str | None = None
         self.stages: list[tuple[Any, Any, int]] = []
+        self._footholds = find_footholds(self.engine, call.target, init)
         many = call.target.region is not None or (self.manifold.dim < 8 and self.problems == 1)
         self._pool = self._draw(256 if many and self.manifold.size < 2**12 else 32)
         self._sample = self._pool[:, :32]
         self.home = (self._pool if init is None else init)[:, 0]
 
     def _draw(self, count: int) -> Tensor:
+        if self._footholds is not None:
+            return wander(self.engine, self.call.target, self._footholds, count)
         return starting_points(self.engine, self.call.target, 1, count, self.init)[:, 0]
 
     def draw(self, count: int) -> Tensor:
@@ -136,11 +141,27 @@ class Groundwork:
                 raise ValueError('gradient=True, but autograd gives the objective no gradient. Pass gradient="auto".')
 
     def check_repeats(self, spread: Tensor | float) -> None:
-        """Raise ``Noisy`` if the record does not repeat. Rounding may differ with the size of the batch."""
+        """Raise ``Noisy`` if the record does not repeat.
+
+        Rounding may differ with the size of the batch, and may then even put a point on a wall outside it.
+        """
         first = self.bests
         second = self.objective(self.objective.point.view(-1, *self.manifold.shape)).values
-        if ((first - second).abs() > 64 * self.eps * first.abs() + 1e-5 * spread).any():
+        if ((second < math.inf) & ((first - second).abs() > 64 * self.eps * first.abs() + 1e-5 * spread)).any():
             raise Noisy
+
+    def secure_record(self) -> None:
+        """If rounding puts a record outside when it is tested alone, move it a few roundings towards home."""
+        manifold, point = self.manifold, self.objective.point
+        x = best = point.view(-1, *manifold.shape)
+        for power in range(0 if self.call.target.region is None else 8):
+            outside = ~self.call.target.inside(best[:, None])[:, 0]
+            if not outside.any():
+                self.objective.point = best.view_as(point)
+                return
+            best = torch.where(
+                manifold.per_point(outside), manifold.projx(x.lerp(self.home, self.eps * 2**power)), best
+            )
 
     def tolerances(self, spread: Tensor | float) -> Tensor:
         """For each problem: values agree if they differ by less than a tiny step from its best point changes them."""
@@ -155,10 +176,17 @@ class Groundwork:
         rounding = 8 * torch.finfo(values.dtype).eps * value.abs()
         return local + rounding + max(8 * self.eps, 1e-8) * value.abs().clamp_max(spread)
 
+    @property
+    def among_needles(self) -> bool:
+        """Whether most islands never left a plateau, and few found the record. Deeper wells may be rarer still."""
+        return False
+
     def settled(self, agreeing: Any, islands: int) -> Any:
         """Whether the best value has a quorum, after enough islands that a better basin would probably have shown."""
         enough = (64 if self.gradient else max(5, min(48, 120 // self.manifold.dim))) // self.call.team.size
-        return (agreeing >= self.quorum) & ((islands >= enough) | ((agreeing == islands) & (islands >= enough // 4)))
+        # Where starts are screened, they all favour the same basins, and their being unanimous says little.
+        unanimous = (agreeing == islands) & (islands >= enough // 4) & (self.choice < 8 or not self.gradient)
+        return (agreeing >= self.quorum) & ((islands >= enough) | unanimous) & (not self.among_needles)
 
     def report(self, phase: str, temperature: Any, values: Tensor, **fields: Tensor | None) -> None:
         best = self.objective.value
@@ -181,6 +209,8 @@ class Run(Groundwork):
 
     #: The latest points that were screened, if new ones are to avoid them.
     _tried: Tensor | None = None
+    #: The value of most of the survey's points, if they shared one.
+    _plateau = math.inf
 
     def __init__(self, call: Call, init: Tensor | None, limited: bool, budget: float, stop_below: float | None) -> None:
         super().__init__(call, init, limited)
@@ -229,6 +259,8 @@ class Run(Groundwork):
             self.report("survey", math.inf, values)
         self.ranges = (values.nan_to_num(posinf=-math.inf).max() - self.bests).nan_to_num(0, 0, 0)
         self.spread = float(deviation(values)) or float(self.ranges)
+        if 2 * (values == values.median()).sum() > len(values):
+            self._plateau = float(values.median())
         order = values.argsort()
         self._scored = x[order[values[order] < math.inf]]
         self.probe(self._scored[None], gradient)
@@ -237,6 +269,13 @@ class Run(Groundwork):
             mine = order < given
             self._scored = x[torch.cat([order[mine][:2], order[~mine | (mine.cumsum(0) > 2)]])]
         return True
+
+    @property
+    def among_needles(self) -> bool:
+        lowest, tally = [value for value in self.tally.lowest if value < math.inf], self.tally
+        stranded = sum(value >= self._plateau - tally.tolerance for value in lowest)
+        graded = len(set(lowest)) > 2  # an indicator has no deeper wells
+        return graded and 3 * stranded > 2 * len(lowest) and 10 * tally.at(self.objective.value) < len(lowest)
 
     def calibrate(self) -> None:
         self.check_repeats(self.spread)

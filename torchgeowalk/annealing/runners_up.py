@@ -8,7 +8,7 @@ from torchgeowalk.annealing.run import RUNNERS_UP, Run
 def confirm(run: Run) -> None:
     """Finish the descents of the best losers, and forget those that were only on their way to the best minimum."""
     tally, objective, manifold = run.tally, run.objective, run.manifold
-    losers = dict(tally.losers()[: 3 * RUNNERS_UP])
+    losers = tally.sample(4 * RUNNERS_UP)
     tally.ends = losers
     if not losers:
         return

@@ -138,7 +138,7 @@ class Hopping(Strategy):
         bar = self.values - temperature * run.random.uniform(len(order)).log()
         usual = self.values.median() if len(order) else values.min()
         # Screened starts all favour basins that are low and wide. Blind ones show what else there is.
-        blind = fresh // 2 if fresh > 4 and run.choice >= 8 else 0
+        blind = (fresh + self.rounds % 2) // 2 if tally.islands >= 8 and run.choice > 1 else 0
         starts = torch.cat([_hop(run, self.x, self.reach * run.step), run.screen(fresh - blind), run.draw(blind)])
         self.last = Quench(run, starts, chains, run.stride, temperature, torch.cat([bar, usual.expand(fresh)]))
         return self.last

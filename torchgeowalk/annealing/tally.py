@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-#: How many of the lowest ends keep their points.
+#: How many ends keep their points.
 KEPT = 64
 
 
@@ -38,7 +38,7 @@ class Tally:
                 if value < self.best:
                     self.best, self.point = value, self.ends[island].point
         if len(self.ends) > 2 * KEPT:
-            self.ends = dict(self.losers()[:KEPT])
+            self.ends = self.sample(KEPT)
 
     def agrees(self, value: float) -> bool:
         return value <= self.best + self.tolerance
@@ -54,6 +54,11 @@ class Tally:
     def losers(self) -> list[tuple[int, End]]:
         """Islands that ended above the best, lowest first."""
         return sorted((item for item in self.ends.items() if not self.agrees(item[1].value)), key=_value)
+
+    def sample(self, count: int) -> dict[int, End]:
+        """About so many losers: the lowest, and some from all ranks, as the lowest may all be bound for one minimum."""
+        losers, half = self.losers(), count // 2
+        return dict(losers[:half] + losers[half :: max(1, math.ceil(len(losers) / half) - 1)])
 
     def distinct(self, best: float) -> list[tuple[End, int]]:
         """The minima that are surely above ``best`` and apart from each other, each with its count of islands."""

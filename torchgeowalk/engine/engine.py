@@ -1,8 +1,9 @@
 """The one loop: path, reweight, resample, move, tune."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -69,6 +70,15 @@ class Engine:
     @property
     def out_of_time(self) -> bool:
         return time.monotonic() > self.deadline
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For work that never calls the user's function, and so is neither counted nor reported."""
+        evaluations, stages, observers, self.observers = self.evaluations, self.stages, self.observers, []
+        try:
+            yield
+        finally:
+            self.evaluations, self.stages, self.observers = evaluations, stages, observers
 
     def evaluate(self, target: Target, q: Tensor, fallback: Tensor | None = None, gradient: bool = False) -> State:
         """``target.evaluate``, counted and checked."""

@@ -90,22 +90,24 @@ def hot_population(
 
 def starting_points(engine: Engine, target: Target, islands: int, walkers: int, init: Tensor | None) -> Tensor:
     """Points ``(1, islands, walkers, *shape)`` spread over the region, found without the target's function."""
-    evaluations, observers, stages, engine.observers = engine.evaluations, engine.observers, engine.stages, []
     target = hot_target(target.but(function=None), init)
     # A shape cannot be learned from a handful of walkers.
     enough = walkers if target.region is None else max(walkers, math.ceil(256 / islands))
-    x, weighted = _points(engine, target, islands, enough, init)
-    if weighted is None:
-        population = engine.populate(target, first_kernel(engine, target, x), x)
-        population.steps = 1 if population.kernel.uses_gradient else 2 * population.steps
-        for _ in range(8):  # starts need to be spread, and not to be uniform
-            before = _spread(population)
-            engine.stage(population, stay)
-            if population.kernel.uses_gradient and (_spread(population) < 1.15 * before).all():
-                break
-        x = population.state.point
-    engine.evaluations, engine.observers, engine.stages = evaluations, observers, stages
-    return x[:, :, :walkers].contiguous()
+    with engine.aside():
+        x, weighted = _points(engine, target, islands, enough, init)
+        return (_disperse(engine, target, x) if weighted is None else x)[:, :, :walkers].contiguous()
+
+
+def _disperse(engine: Engine, target: Target, x: Tensor) -> Tensor:
+    """Starts need to be spread, and not to be uniform."""
+    population = engine.populate(target, first_kernel(engine, target, x), x)
+    population.steps = 1 if population.kernel.uses_gradient else 2 * population.steps
+    for _ in range(8):
+        before = _spread(population)
+        engine.stage(population, stay)
+        if population.kernel.uses_gradient and (_spread(population) < 1.15 * before).all():
+            break
+    return population.state.point
 
 
 def _spread(population: Population) -> Tensor:
