@@ -67,11 +67,13 @@ def choose(engine: Engine, population: Population, free: bool) -> Population:
     round_price = 40 * target.manifold.dim**0.25 if kernel.uses_gradient else 20 * target.manifold.dim
     if not free or price < round_price or population.centers is not None or population.tuning.get("table"):
         return population
-    others: list[Kernel] = [GeodesicWalk(shaped=None)] if kernel.uses_gradient else []
+    others: list[Kernel] = [GeodesicWalk(shaped=population.has_heavy_tails or None)] if kernel.uses_gradient else []
     if target.manifold.cover() is not None and target.manifold.exact:
         shaped = not isinstance(target.motion, Shaped)
         others.append(Hamiltonian(shaped) if kernel.uses_gradient else GeodesicWalk(shaped=shaped))
         others.append(AxisWalk(shaped=True))
+    if population.has_heavy_tails:  # the move along them is tied to the cover
+        others = [other for other in others if other.shaped is not False]
     best = population
     for other in others:
         rival = engine.populate(target, other, best.state.point)

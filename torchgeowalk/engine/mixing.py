@@ -1,6 +1,7 @@
 """How fast walkers forget where they were, and stages that last just long enough."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -22,6 +23,13 @@ def statistics(manifold: Manifold, x: Tensor, energy: Tensor, most: int) -> Tens
     return torch.cat([energy.unsqueeze(-1), features[..., :: math.ceil(features.shape[-1] / most)]], -1)
 
 
+def compressor(values: Tensor) -> Callable[[Tensor], Tensor]:
+    """A map under which statistics like these, along axis 1, have light tails. Its input leads with the same axes."""
+    center = values.median(1, keepdim=True).values
+    scale = 3 * (values - center).abs().median(1, keepdim=True).values.clamp_min(1e-30)
+    return lambda more: ((more.flatten(1, -2) - center) / scale).asinh().view_as(more)
+
+
 def standardiser(values: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and inverse spread along axis 1. A statistic that is constant but for rounding gets a gain of 0."""
     center = values.mean(1, keepdim=True)
@@ -38,7 +46,8 @@ class Watch:
         self.zero = population.state.energy[:, 0, :1].nan_to_num(0, 0, 0)
         self.every = math.ceil(population.size[0] / 128)
         raw = self._raw()
-        self.center, self.gain = standardiser(raw)
+        self.compress = compressor(raw) if population.has_heavy_tails else lambda values: values
+        self.center, self.gain = standardiser(self.compress(raw))
         self.first = self._standard(raw)
 
     def _some(self, field: Tensor) -> Tensor:
@@ -55,7 +64,7 @@ class Watch:
         return torch.cat([raw, self._some(state.base).unsqueeze(-1).to(raw.dtype)], -1)
 
     def _standard(self, raw: Tensor) -> Tensor:
-        z = ((raw - self.center) * self.gain).nan_to_num(0).clamp(-1e6, 1e6)
+        z = ((self.compress(raw) - self.center) * self.gain).nan_to_num(0).clamp(-1e6, 1e6)
         return torch.cat([z, z * z], -1)
 
     def now(self) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.kernels.base import Tuning
+from torchgeowalk.kernels.crossings import Stretch
 from torchgeowalk.target import State, Target
 
 #: Enough for honest error bars by Student's t.
@@ -32,6 +33,11 @@ class Population:
     crossings: tuple[Kernel, ...] = ()
     #: Positions ``(1, k, size)`` of known modes. The shape is learned from each walker's offset from the nearest.
     centers: Tensor | None = None
+
+    @property
+    def has_heavy_tails(self) -> bool:
+        """If so, variances may be infinite, and say nothing of mixing."""
+        return any(isinstance(crossing, Stretch) for crossing in self.crossings)
 
     @property
     def size(self) -> torch.Size:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.engine.engine import Engine
 from torchgeowalk.engine.population import Population
-from torchgeowalk.functions import Function, value_and_gradient
+from torchgeowalk.functions import Function
+from torchgeowalk.manifolds import Manifold
 from torchgeowalk.target import Target
 
 
@@ -17,19 +18,26 @@ def _few(x: Tensor, count: int) -> Tensor:
     return x[:, None, :: max(1, x.shape[1] // count)][:, :, :count]
 
 
-def _differentiable(function: Function, x: Tensor) -> bool:
+def _slope(function: Function, x: Tensor) -> Tensor | None:
+    """The gradient, or ``None`` if autograd cannot follow the function."""
     try:
-        slope = value_and_gradient(function, x)[1]
+        with torch.enable_grad():
+            value = function(leaf := x.detach().requires_grad_())
+            return torch.autograd.grad(value.sum(), leaf, allow_unused=True)[0] if value.requires_grad else None
     except (RuntimeError, TypeError):  # NumPy code, or an operator with no derivative; a true fault recurs without
-        return False
-    return bool((slope.isfinite() & (slope != 0)).any())
+        return None
 
 
-def has_gradient(engine: Engine, target: Target, x: Tensor) -> bool:
-    """Whether autograd gives the function a gradient that is not all zero or NaN."""
+def _differentiable(function: Function, x: Tensor) -> bool:
+    slope = _slope(function, x)
+    return slope is not None and bool((slope.isfinite() & (slope != 0)).any())
+
+
+def has_gradient(engine: Engine, target: Target, x: Tensor, anywhere: bool = False) -> bool:
+    """Whether autograd gives the function a gradient that is not all zero or NaN; or one at all, with ``anywhere``."""
     x = _few(x, 4)
     engine.evaluations += x.shape[2]
-    return _differentiable(target.values, x)
+    return _slope(target.values, x) is not None if anywhere else _differentiable(target.values, x)
 
 
 def has_normals(target: Target, x: Tensor) -> bool:
@@ -37,7 +45,7 @@ def has_normals(target: Target, x: Tensor) -> bool:
     return region is not None and region.has_levels and _differentiable(lambda p: region.levels(p).amax(-1), _few(x, 4))
 
 
-def _differ(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+def differ(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """Where two sets of values differ by more than rounding can explain."""
     finite = a.nan_to_num(0, 0, 0)
     tolerance = 1e-2 * finite.std(correction=0) + 1e3 * torch.finfo(dtype).eps * finite.abs().mean().clamp_min(1)
@@ -54,7 +62,7 @@ def check_function(engine: Engine, target: Target, x: Tensor) -> None:
     engine.evaluations += x.shape[2] + part.shape[2]
     whole = target.values(x)
     alone = target.values(part) if part.numel() else whole[:, :, :0]
-    if not _differ(whole, torch.cat([alone, whole[:, :, alone.shape[2] :]], 2), target.beta.dtype).any():
+    if not differ(whole, torch.cat([alone, whole[:, :, alone.shape[2] :]], 2), target.beta.dtype).any():
         return
     engine.evaluations += x.shape[2]
     if not torch.equal(whole.nan_to_num(), target.values(x).nan_to_num()):
@@ -79,13 +87,17 @@ def _check_invariance(engine: Engine, target: Target, x: Tensor) -> None:
     if changed.float().mean() < 0.2 and target.function is not None:
         other = torch.where(manifold.per_point(changed), x, other)
         engine.evaluations += 2 * x.shape[2]
-        name, changed = target.name, _differ(target.values(x), target.values(other), target.beta.dtype)
+        name, changed = target.name, differ(target.values(x), target.values(other), target.beta.dtype)
     if changed.float().mean() >= 0.2:
-        raise ValueError(
-            f"{name} changes with the basis or phase that represents a point of {manifold}, for example at "
-            f"x = {checks.show(x[changed][0])}. Write it in terms of the projector x @ x.mH or of |<x, y>|, or use "
-            f"gw.Stiefel or gw.Sphere."
-        )
+        raise not_invariant(name, manifold, x[changed][0])
+
+
+def not_invariant(name: str, manifold: Manifold, x: Tensor) -> ValueError:
+    return ValueError(
+        f"{name} changes with the basis or phase that represents a point of {manifold}, for example at "
+        f"x = {checks.show(x)}. Write it in terms of the projector x @ x.mH or of |<x, y>|, or use "
+        f"gw.Stiefel or gw.Sphere."
+    )
 
 
 def is_even(engine: Engine, target: Target, x: Tensor) -> bool:

@@ -1,9 +1,10 @@
-"""Moves between modes, which sampling adds to its kernel when the walkers need them."""
+"""Moves between modes and along tails, which sampling adds to its kernel when the walkers need them."""
 
 import math
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from torchgeowalk.kernels.base import Info, Jit, Kernel, Noise, Tuning, eager, metropolis
 from torchgeowalk.randomness import Randomness
@@ -62,4 +63,35 @@ class Jump(Kernel):
         log_hastings = self.mixture.log_density(state.position) - self.mixture.log_density(q)
         log_ratio = torch.where(direct, log_hastings - target.rise(state, proposal), -math.inf)
         state, accepted = metropolis(state, proposal, log_ratio, uniform.log())
+        return state, Info(accepted)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Stretch(Kernel):
+    """Scale the unbounded coordinates about a fixed centre: all of them, or one.
+
+    A walk takes r² steps to get r deviations out along a heavy tail, and this takes log r.
+    """
+
+    #: ``(problems, 1, 1, size)``, and the indices of the coordinates.
+    center: Tensor
+    axes: Tensor
+
+    def __repr__(self) -> str:
+        return "Stretch()"
+
+    def noise(self, target: Target, tuning: Tuning, random: Randomness, *size: int) -> Noise:
+        pick = random.integers(2 * len(self.axes), *size, 1)
+        chosen = (pick >= len(self.axes)) | (pick == torch.arange(len(self.axes), device=pick.device))
+        return 2 * random.normal(*size, 1) * random.uniform(*size, 1) * chosen, random.uniform(*size)
+
+    def propose(self, target: Target, state: State, logs: Tensor) -> tuple[State, Tensor]:
+        """The state with each axis scaled by ``exp(logs)``, and the log of its Metropolis ratio."""
+        q = state.position
+        moved = q.index_add(-1, self.axes, (q - self.center)[..., self.axes] * logs.expm1())
+        proposal = target.evaluate(moved, state.point, gradient=state.force is not None)
+        return proposal, logs.sum(-1) - target.rise(state, proposal)
+
+    def step(self, target: Target, state: State, tuning: Tuning, noise: Noise, jit: Jit = eager) -> tuple[State, Info]:
+        state, accepted = metropolis(state, *self.propose(target, state, noise[0]), noise[1].log())
         return state, Info(accepted)

@@ -31,6 +31,11 @@ class Cover:
     def __init__(self, manifold: Manifold, size: int, dim: int) -> None:
         self.manifold, self.size, self.dim = manifold, size, dim
 
+    @property
+    def unbounded(self) -> list[bool]:
+        """Which of a position's coordinates range over the real line, whatever the others are."""
+        return [self.manifold.free_size == self.size] * self.size
+
     def lift(self, x: Tensor, random: Randomness) -> Tensor:
         """A draw of the position, given its point."""
         return self.manifold.flatten(x)

@@ -160,6 +160,10 @@ class _PowerCover(Cover):
         super().__init__(power, power.k * base.size, power.k * base.dim)
         self.power, self.base, self.k, self.preferred, self.order = power, base, power.k, base.preferred, base.order
 
+    @property
+    def unbounded(self) -> list[bool]:
+        return self.base.unbounded * self.k
+
     def _split(self, q: Tensor) -> Tensor:
         return q.unflatten(-1, (self.k, -1))
 

@@ -178,6 +178,10 @@ class _ProductCover(Cover):
         self.product, self.covers = product, covers  # preferred even where a factor's is not: units differ by factor
         self.order = tuple(cover.order for cover in covers)
 
+    @property
+    def unbounded(self) -> list[bool]:
+        return [flag for cover in self.covers for flag in cover.unbounded]
+
     def _shares(self, *tensors: tuple[Tensor, list[int]]) -> Iterator[Any]:
         return zip(self.covers, *[tensor.split(sizes, -1) for tensor, sizes in tensors], strict=True)
 

@@ -96,7 +96,8 @@ class Chains:
         return replace(self.warm, population=replace(self.population, state=state))
 
     def diagnose(self) -> Diagnosis:
-        diagnosis = diagnose(self.population.target.manifold, self.points, self.energies, self.island)
+        manifold, heavy = self.population.target.manifold, self.population.has_heavy_tails
+        diagnosis = diagnose(manifold, self.points, self.energies, self.island, heavy)
         self.trail = {**self.trail, self.steps: float(diagnosis.ess.min())}
         return diagnosis
 

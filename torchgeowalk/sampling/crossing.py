@@ -1,18 +1,19 @@
-"""Which moves between modes a target needs."""
+"""Which moves between modes, or along tails, a target needs."""
 
 import math
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from torchgeowalk import verdict
-from torchgeowalk.engine import Engine, Population
+from torchgeowalk.engine import Engine, Population, take
 from torchgeowalk.engine.choice import tune_step
 from torchgeowalk.engine.mixing import Watch, advance, settle
 from torchgeowalk.engine.probes import is_even
 from torchgeowalk.kernels import Kernel
-from torchgeowalk.kernels.crossings import Flip, Redraw
-from torchgeowalk.sampling.modes import find_modes, fit_modes
+from torchgeowalk.kernels.crossings import Flip, Redraw, Stretch
+from torchgeowalk.sampling.modes import find_modes, fit_modes, lost_modes
 from torchgeowalk.target import Shaped, Target
 from torchgeowalk.verdict import Doubt
 
@@ -22,7 +23,9 @@ def add_crossings(
 ) -> tuple[Population, list[Doubt], Tensor]:
     """The walkers with moves between their modes, any doubt about those, and the peaks ``(problems, k, *shape)``."""
     target, manifold = population.target, population.target.manifold
+    forgot = _add_stretch(engine, population) or forgot
     even = is_even(engine, target, population.state.point)
+    forgot &= not (even and _is_lopsided(population))  # they mix well, in one of two mirror images
     if even and forgot:  # in time, but perhaps far more slowly than all else
         watch = Watch(population, features=128)
         engine.move(population, population.steps, compile=False)
@@ -37,7 +40,16 @@ def add_crossings(
         forgot = watch.has_forgotten(0.2)
     cover = manifold.cover()
     convex = target.function is None and (target.region is None or target.region.connected)
-    if cover is None or target.batch or convex or cover.dim > 256 or not (free or isinstance(target.motion, Shaped)):
+    if target.batch and cover is not None and not convex:
+        message = (
+            "A mode holds no walkers, and a batch has no jumps between modes. Give that problem a call of its own."
+        )
+        return (
+            population,
+            verdict.doubts((lost_modes(engine, population, hot, init), message)),
+            population.state.point[:, 0],
+        )
+    if cover is None or convex or cover.dim > 256 or not (free or isinstance(target.motion, Shaped)):
         return population, [], population.state.point[:, 0]
     count = population.size[1] * population.size[2]
     scouts = int(min(max(32 * min(count, 1024), 8 * min(ess, 30000)), 2**20 / manifold.size))
@@ -52,7 +64,11 @@ def add_crossings(
     if jump.mixture.centers.shape[1] == 1 and not missed:
         return population, [], peaks[None]
     centers = (jump.mixture.mirrored() if even else jump.mixture).centers[0]
-    crossings = (jump, *[Flip()] * even, *[kernel for kernel in population.crossings if kernel == Redraw()])
+    crossings = (
+        jump,
+        *[Flip()] * even,
+        *[kernel for kernel in population.crossings if isinstance(kernel, Redraw | Stretch)],
+    )
     population = replace(lifted, weighted=population.weighted, crossings=crossings, centers=centers[None])
     engine.reshape(population)
     tune_step(engine, population)
@@ -60,6 +76,36 @@ def add_crossings(
     starved = fitted.starved(population.state.position.flatten(0, 2)[:: math.ceil(count / 4096)])
     message = f"{starved} modes hold almost no walkers, though they seem to have mass. Sample each in its own region."
     return population, verdict.doubts((starved > 0, message)), peaks[None]
+
+
+def _is_lopsided(population: Population) -> bool:
+    x = population.target.manifold.flatten(population.state.point).flatten(1, 2)
+    return bool((x.mean(1).square() * x.shape[1] > 25 * x.var(1)).any())
+
+
+def _add_stretch(engine: Engine, population: Population) -> bool:
+    """Add that move if there is mass four times as far out as the outer walkers. Returns whether they then mix."""
+    target, state = population.target, population.state
+    if not isinstance(target.motion, Shaped) or target.function is None or not any(target.motion.cover.unbounded):
+        return False
+    axes = torch.tensor(target.motion.cover.unbounded, device=state.energy.device).nonzero()[:, 0]
+    stretch = Stretch(state.position.flatten(1, 2).median(1).values[:, None, None], axes)
+    z = (state.position - stretch.center)[..., axes].abs()
+    z = z / z.flatten(1, 2).median(1).values[:, None, None]
+    heavy = False
+    for chosen, reach in ((torch.ones_like(z), z.square().sum(-1)), (z == z.amax(-1, keepdim=True), z.amax(-1))):
+        outer = reach.flatten(1).topk(math.ceil(population.size[1:].numel() / 10)).indices[:, None]
+        some = state._replace(force=None).map(lambda field: take(field.flatten(1, 2)[:, None], outer))  # noqa: B023
+        logs = math.log(4) * take(chosen.to(z.dtype).flatten(1, 2)[:, None], outer)
+        heavy |= bool(stretch.propose(target, some, logs)[1].clamp_max(0).exp().nan_to_num(0).mean(-1).max() > 3e-4)
+        engine.evaluations += outer.shape[-1]
+    if not heavy:
+        return False
+    population.crossings += (stretch,)
+    for _ in range(6):
+        engine.move(population, 10, tune=True, compile=False)
+        engine.reshape(population)
+    return settle(engine, population, folds=5)
 
 
 def _acceptance(engine: Engine, population: Population, crossing: Kernel) -> float:

@@ -11,7 +11,7 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from torchgeowalk.engine.mixing import standardiser, statistics
+from torchgeowalk.engine.mixing import compressor, standardiser, statistics
 from torchgeowalk.manifolds import Manifold
 
 
@@ -35,12 +35,14 @@ def mean_variance(values: Tensor, island: Tensor) -> Tensor:
     return (sizes / len(island) * (means - values.mean(0)).square()).sum(0) / (len(means) - 1)
 
 
-def _moments(manifold: Manifold, points: Tensor, energies: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _moments(manifold: Manifold, points: Tensor, energies: Tensor, heavy: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Each walker's means ``(walkers, problems, k)`` over each half of its draws, and the overall mean squares."""
     draws, problems, walkers = energies.shape
     zero, every = energies[-1, :, :1].nan_to_num(0, 0, 0), max(1, walkers // 1024)
     few = slice(-math.ceil(64 / walkers), None), slice(None), slice(None, None, every)
     last = statistics(manifold, points[few], energies[few] - zero, 128).transpose(0, 1).flatten(1, 2)
+    compress = compressor(last) if heavy else lambda values: values
+    last = compress(last)
     center, gain = standardiser(last)
     white = ((last - center) * gain).nan_to_num(0)
     axes = torch.linalg.eigh(white.mT @ white)[1][..., -2:]
@@ -50,7 +52,11 @@ def _moments(manifold: Manifold, points: Tensor, energies: Tensor) -> tuple[Tens
     # Each walker's draws lie together in memory, and a few walkers' statistics fit in the cache.
     chunk = max(1, (2**19 if last.is_cpu else 2**25) // (problems * draws * last.shape[-1]))
     for x, energy in zip(points.movedim(0, 2).split(chunk, 1), energies.movedim(0, 2).split(chunk, 1), strict=True):
-        z = statistics(manifold, x, energy - zero.unsqueeze(-1), 128).sub_(center[:, None]).mul_(gain[:, None])
+        z = (
+            compress(statistics(manifold, x, energy - zero.unsqueeze(-1), 128))
+            .sub_(center[:, None])
+            .mul_(gain[:, None])
+        )
         z = torch.cat([z, (z.flatten(1, 2) @ axes).unflatten(1, z.shape[1:3])], -1).clamp_(-1e8, 1e8)
         sums.append(torch.cat([halves @ z, halves @ z.square_(), halves @ z.square_()], -1))
     early, late = torch.cat(sums, 1).double().permute(2, 1, 0, 3)
@@ -59,10 +65,10 @@ def _moments(manifold: Manifold, points: Tensor, energies: Tensor) -> tuple[Tens
     return early[..., : 2 * width] / max(middle, 1), late[..., : 2 * width] / (draws - middle), square
 
 
-def diagnose(manifold: Manifold, points: Tensor, energies: Tensor, island: Tensor) -> Diagnosis:
-    """For ``points (draws, problems, walkers, *shape)`` and their ``energies``."""
+def diagnose(manifold: Manifold, points: Tensor, energies: Tensor, island: Tensor, heavy: bool = False) -> Diagnosis:
+    """For ``points (draws, problems, walkers, *shape)`` and their ``energies``. ``heavy`` tails are compressed."""
     draws, problems, walkers = energies.shape
-    early, late, square = (part.to(island.device) for part in _moments(manifold, points, energies))
+    early, late, square = (part.to(island.device) for part in _moments(manifold, points, energies, heavy))
     means = (early * (draws // 2) + late * (draws - draws // 2)) / draws
     variance = square - means.mean(0).square()
     live = variance > 1e-4 * square

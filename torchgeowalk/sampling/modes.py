@@ -10,44 +10,55 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgeowalk.engine import Engine, Population
+from torchgeowalk.engine import Engine, Population, take
 from torchgeowalk.engine.choice import tune_step
-from torchgeowalk.engine.draws import exact_draws
 from torchgeowalk.engine.mixing import advance
+from torchgeowalk.engine.probes import has_gradient
 from torchgeowalk.engine.start import scatter
 from torchgeowalk.kernels.crossings import Jump
+from torchgeowalk.sampling.scouts import scouts
 from torchgeowalk.search.descent import descend
+from torchgeowalk.search.footholds import find_footholds, wander
 from torchgeowalk.target import Mixture, Shaped, Target
 
 MOST_MODES = 32
 
 
-def _scouts(engine: Engine, target: Target, hot: Target, count: int) -> Tensor:
-    """Of many draws of the reference law, the lowest, and the steepest: a narrow mode shows first in its slopes."""
-    x = exact_draws(engine, hot.but(function=None), count, 4 * count).points[0]
-    if len(x) < 512:
-        return x
-    energies, slopes = [], []
-    for chunk in x.split(4096):
-        state = engine.evaluate(target, chunk[None, None], gradient=True)
-        energies.append(state.energy[0, 0])
-        slopes.append(target.manifold.inner(chunk, state.force[0, 0]))  # type: ignore[index]
-    ranks = torch.cat([torch.arange(48.0), 48 * (len(x) / 48 / 4) ** torch.linspace(0, 1, 112)]).long().to(x.device)
-    steepest, lowest = torch.cat(slopes).argsort(descending=True)[ranks], torch.cat(energies).argsort()[ranks[::3]]
-    return x[torch.cat([steepest, lowest])]
+def lost_modes(engine: Engine, population: Population, hot: Target, init: Tensor | None) -> Tensor:
+    """For each problem of a batch, whether a peak above most walkers is cut off from the nearest of them."""
+    target, state = population.target.plain(), population.state
+    walkers, manifold = state.point.flatten(1, 2), target.manifold
+    starts = [walkers[:, :1], *([] if init is None else [init[:, :: math.ceil(init.shape[1] / 16)]])]
+    if (footholds := find_footholds(engine, target, init)) is not None:
+        starts.append(footholds[:, :16])
+    sloped = _is_sloped(engine, population)
+    x = torch.cat([*starts, *([scouts(engine, target, hot, 256, 3)] if sloped else [])], 1)[:, None]
+    x, energies = descend(engine, target, x, 18, 0.02) if sloped else (x, engine.evaluate(target, x).energy)
+
+    def cut_off(x: Tensor, heights: Tensor, others: slice) -> Tensor:
+        nearest = torch.cdist(manifold.features(x), manifold.features(walkers[:, others])).argmin(-1)[:, None]
+        ends, tops = (take(field[:, None, others], nearest)[:, 0] for field in (walkers, levels))
+        return ~_joined(engine, target, x, ends, torch.maximum(heights, tops))
+
+    levels = state.energy.flatten(1)
+    lost = cut_off(x[:, 0], energies[:, 0], slice(None)) & (energies[:, 0] <= levels.median(-1, keepdim=True).values)
+    # Where the law is thin and curved, walkers seem cut off from each other too, and the test says nothing.
+    return lost.any(-1) & ~cut_off(walkers[:, :24], levels[:, :24], slice(24, None)).any(-1)
 
 
 def find_modes(
-    engine: Engine, population: Population, hot: Target, init: Tensor | None, scouts: int, even: bool
+    engine: Engine, population: Population, hot: Target, init: Tensor | None, draws: int, even: bool
 ) -> tuple[Tensor, bool, Tensor]:
     """One point ``(k, *shape)`` in each mode, whether any of them holds no walker, and every peak that was seen."""
     target = population.target.plain()
     walkers = population.state.point.flatten(0, 2)
     walkers = walkers[:: max(1, len(walkers) // 64)]
     x = torch.cat([walkers, *([] if init is None else [init[0, :: max(1, init.shape[1] // 32)]])])
-    sloped = target.function is not None and population.kernel.uses_gradient
+    sloped = _is_sloped(engine, population)
     if sloped:
-        x = torch.cat([x, _scouts(engine, target, hot, scouts)])
+        x = torch.cat([x, scouts(engine, target, hot, draws, 48)[0]])
+    if (footholds := find_footholds(engine, target, init)) is not None:
+        x = torch.cat([x, wander(engine, target, footholds, 64)[0]])
     energies = engine.evaluate(target, x[None, None]).energy[0, 0]
     x, energies = x[energies.isfinite()], energies[energies.isfinite()]
     starts, dim = energies[: len(walkers)], target.manifold.dim
@@ -62,9 +73,9 @@ def find_modes(
     while left.any() and len(modes) < MOST_MODES:
         index = left.nonzero()[:, 0]
         peak = index[energies[index].argmin()]
-        joined = _joined(engine, target, x[peak], x[index], energies[index])
+        joined = _joined(engine, target, x[peak], x[None, index], energies[None, index])[0]
         if even:
-            joined |= _joined(engine, target, -x[peak], x[index], energies[index])
+            joined |= _joined(engine, target, -x[peak], x[None, index], energies[None, index])[0]
         members = index[joined | (index == peak)]
         residents = members[held[members]]
         modes.append(x[peak])
@@ -77,18 +88,24 @@ def find_modes(
     return torch.stack(modes), missed, x
 
 
+def _is_sloped(engine: Engine, population: Population) -> bool:
+    """The slope may be 0 at every walker, as on a background, and yet lead to a spike from elsewhere."""
+    target, x = population.target, population.state.point
+    return target.function is not None and (population.kernel.uses_gradient or has_gradient(engine, target, x, True))
+
+
 def _joined(engine: Engine, target: Target, peak: Tensor, x: Tensor, energies: Tensor) -> Tensor:
-    """Whether the way from ``peak`` to each of the higher points ``x`` crosses no ridge."""
-    manifold, cover, peak = target.manifold, target.cover, peak.expand_as(x)
+    """Whether the way from ``peak`` to each of the higher points ``x (problems, n, *shape)`` crosses no ridge."""
+    manifold, cover, peak, x = target.manifold, target.cover, peak.expand_as(x)[:, None], x[:, None]
     assert cover is not None
     shares = energies.new_tensor([0.15, 0.35, 0.5, 0.75], dtype=target.beta.dtype).view(4, 1)
     if manifold.quotient and manifold.has_distance:  # lifts have bases at random, so a line between two would stray
         way = manifold.expmap(peak, manifold.per_point(shares) * manifold.logmap(peak, x))
     else:
         start, end = cover.lift(peak, engine.random), cover.lift(x, engine.random)
-        way = cover.lower(cover.move(start.expand(4, -1, -1), shares.unsqueeze(-1) * cover.offset(start, end)))[0]
-    heights = engine.evaluate(target, way[None], fallback=x.expand_as(way)[None]).energy[0]
-    return heights.amax(0) <= energies + 2
+        way = cover.lower(cover.move(start.expand(-1, 4, -1, -1), shares.unsqueeze(-1) * cover.offset(start, end)))[0]
+    heights = engine.evaluate(target, way, fallback=x.expand_as(way)).energy
+    return heights.amax(1) <= energies + 2
 
 
 @dataclass(frozen=True)

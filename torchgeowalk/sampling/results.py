@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks
+from torchgeowalk.engine.probes import differ, not_invariant
 from torchgeowalk.functions import Function, call
 from torchgeowalk.gradients.score import Score, log_mean_weight
 from torchgeowalk.manifolds import Manifold
+from torchgeowalk.randomness import Randomness
 from torchgeowalk.sampling.diagnostics import mean_variance
 from torchgeowalk.sampling.warm_up import WarmUp
 from torchgeowalk.target import spread_over
@@ -99,6 +101,7 @@ class Samples(Result):
         if f is not None:
             checks.function("f", f)
         points, scores = self.points if self.batch else self.points[None], self.scores()
+        self._check_invariance(f, points[:, :32, 0].to(self.island.device))
         # Weights of 1, whose derivatives of every order are those of importance sampling.
         weights = None if scores is None else (scores.double() - log_mean_weight(scores).view(-1, 1, 1)).exp()
         means, chunk = [], max(1, 2**18 // points[:, 0].numel())
@@ -124,6 +127,15 @@ class Samples(Result):
             doubts=self.doubts,
             warm=self.warm,
         )
+
+    @torch.no_grad()
+    def _check_invariance(self, f: Function | None, x: Tensor) -> None:
+        manifold = self.manifold
+        if manifold.quotient and f is not None:
+            z = Randomness(0, x.dtype.to_real(), x.device).normal(*x.shape[:2], manifold.uniform_size)
+            a, b = (call("f", f, y, manifold.ndim, self.batch, wide=True) + 0.0 for y in (x, manifold.regauge(x, z)))
+            if differ(a, b, x.dtype.to_real()).reshape(*x.shape[:2], -1).any(-1).float().mean() >= 0.2:
+                raise not_invariant("f", manifold, x[0, 0])
 
     def to_arviz(self) -> Any:
         """For ArviZ, with each walker as a chain: the points as ``x``, and ``lp`` among the sample statistics."""

@@ -50,9 +50,12 @@ def run(call: Call, request: Request) -> Samples:
         return exact
     warm = request.warm and resume(engine, target, request.warm, request.kernel, call.walkers)
     walkers = call.walkers or (math.prod(warm.population.size[1:]) if warm else walkers)
+    last = None
     while True:
         with engine.journal.scope(str(walkers)):
             chains, diagnosis = _attempt(call, request, warm, walkers, goal)
+            unfinished = engine.out_of_time and chains.count < (draws or 8)  # even warm-up may have been cut short
+            chains, diagnosis = last = last if unfinished and last else (chains, diagnosis)
             doubts = _doubts(chains, diagnosis, 0 if draws else goal)
             # Where walkers cannot cross between modes, only more walkers can weigh them better.
             larger = ISLANDS * math.ceil(walkers / ISLANDS * min(32, max(4, 2 * goal / float(diagnosis.ess.min()))))
@@ -61,7 +64,7 @@ def run(call: Call, request: Request) -> Samples:
             if doubts and helps and fits and call.walkers is None and not engine.out_of_time:
                 walkers, warm = larger, None
                 continue
-        if engine.out_of_time and (doubts or chains.count < (draws or 0)):
+        if engine.out_of_time and (doubts or unfinished):
             doubts.insert(0, verdict.Doubt("max_seconds ran out."))
         if more := max(call.team.gather(chains.count)) - chains.count:
             chains.plan(more)

@@ -1,6 +1,7 @@
 """From the reference law to the target by sequential Monte Carlo, which gives separate modes their true weights."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -13,16 +14,30 @@ from torchgeowalk.kernels import Kernel
 from torchgeowalk.target import Reference, Target
 
 
-def _has_strayed(population: Population) -> bool:
-    reference = population.target.reference
-    if (
-        not isinstance(reference, Reference)
-        or not reference.manifold.free_size
-        or reference.manifold.curvature not in (None, (0, 0))
-    ):
-        return False
-    free = reference.manifold.free(population.state.point)[0]
-    return bool(((free.mean((1, 2), keepdim=True) - reference.center).abs() > 5 * reference.scale).any())
+def _excursions(population: Population, reference: Any) -> Tensor | None:
+    """The walkers' flat, unbounded coordinates ``(problems, n, k)``, in deviations of the reference law."""
+    manifold = population.target.manifold
+    if not isinstance(reference, Reference) or not manifold.free_size or population.target.function is None:
+        return None
+    if manifold.curvature is not None and manifold.curvature[0] < 0:
+        return None
+    return ((manifold.free(population.state.point)[0] - reference.center) / reference.scale).flatten(1, 2)
+
+
+def _wider(population: Population, reference: Any, arrived: bool) -> Reference | None:
+    """A reference law to start again from, if the walkers have shown this one to be too narrow."""
+    if (z := _excursions(population, reference)) is None:
+        return None
+    if (z.mean(1).abs() > 5).any():  # dragging them far across it is slow; a wider one gets there in a few stages
+        moved = Reference.around(reference.manifold, population.state.point.flatten(1, 2))
+        return replace(moved, scale=30 * reference.scale)
+    # It has clipped the target's tails, which walkers may be slow to fill while all else looks well mixed. A wider
+    # Gaussian would starve the core instead, as in the neck of a funnel.
+    if arrived and not reference.heavy and z.abs().max() > 2:
+        return replace(
+            reference, scale=reference.scale * z.abs().median(1).values.clamp_min(1)[:, None, None], heavy=True
+        )
+    return None
 
 
 def temper(
@@ -47,15 +62,15 @@ def temper(
     while stage < 5000 and engine.work < limit and not engine.out_of_time:
         if stage % 8 == 0 and rounding_noise(engine, population.target, population.state.point).min() > 0.5:
             break
-        if target.function is not None and isinstance(hot.reference, Reference) and _has_strayed(population):
-            # Dragging the walkers far across the reference law is slow; a wider one gets there in a few stages.
-            moved = Reference.around(target.manifold, population.state.point.flatten(1, 2))
-            hot = hot.but(reference=replace(moved, scale=30 * hot.reference.scale))
-            population = hot_population(engine, hot, islands, walkers, population.state.point[:, :, 0], pick)
         if stage == 1:
             tune_step(engine, population)
         arrange(engine, population)
-        if cooling_stage(engine, population):
+        arrived = cooling_stage(engine, population)
+        if wider := _wider(population, hot.reference, arrived):
+            hot = hot.but(reference=wider)
+            population = hot_population(engine, hot, islands, walkers, population.state.point[:, :, 0], pick)
+            tune_step(engine, population)
+        elif arrived:
             return population, hot
         stage += 1
         journal.mark("cooling", (stage, hot, population))

@@ -20,6 +20,8 @@ class Reference:
     #: Both ``(problems, 1, 1, free_size)``.
     center: Tensor
     scale: Tensor
+    #: Whether the Gaussian is replaced by Student's law with two degrees of freedom.
+    heavy: bool = False
 
     @staticmethod
     def around(manifold: Manifold, x: Tensor) -> "Reference":
@@ -33,13 +35,19 @@ class Reference:
         """Minus the log density against the Riemannian volume."""
         free, log_density = self.manifold.free(x)
         z = (free - self.center) / self.scale
-        return (0.5 * z * z + self.scale.log() + 0.5 * math.log(2 * math.pi)).sum(-1) + log_density
+        half_square, k = 0.5 * (z * z).sum(-1), z.shape[-1]
+        if self.heavy:
+            half_square = (1 + k / 2) * half_square.log1p() - math.lgamma(1 + k / 2)
+        return half_square + self.scale.log().sum(-1) + k / 2 * math.log(2 * math.pi) + log_density
 
     def lifted_energy(self, x: Tensor, q: Tensor, base: Tensor | float) -> Tensor:
         return self.energy(x)
 
     def draw(self, random: Randomness, *size: int) -> Tensor:
-        free = self.center + self.scale * random.normal(*size, self.manifold.free_size)
+        z = random.normal(*size, self.manifold.free_size)
+        if self.heavy:
+            z = z * random.uniform(*size, 1).log().neg().clamp_min(1e-8).rsqrt()
+        free = self.center + self.scale * z
         return self.manifold.assemble(free, random.normal(*size, self.manifold.uniform_size))
 
 

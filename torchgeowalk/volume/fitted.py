@@ -12,7 +12,7 @@ import torch
 from torchgeowalk.engine import Engine, Population
 from torchgeowalk.engine.choice import first_kernel
 from torchgeowalk.engine.population import ISLANDS
-from torchgeowalk.kernels.crossings import Flip, Jump
+from torchgeowalk.kernels.crossings import Flip, Jump, Stretch
 from torchgeowalk.manifolds.covers import Cover
 from torchgeowalk.sampling import Samples
 from torchgeowalk.target import HOT, FittedReference, Mixture, Reference, Shaped, Target
@@ -71,4 +71,5 @@ class FittedBridge(Bridge):
         state = state._replace(energy=torch.where(counts, state.energy, math.inf))
         population = engine.adopt(target, kernel, state)
         centers = target.reference.mixture.centers
+        population.crossings = tuple(c for c in self.pilot.crossings if isinstance(c, Stretch)) if self.pilot else ()
         return replace(population, centers=centers if centers.shape[1] > 1 and not target.batch else None)
