@@ -32,7 +32,8 @@ def lost_modes(engine: Engine, population: Population, hot: Target, init: Tensor
     if (footholds := find_footholds(engine, target, init)) is not None:
         starts.append(footholds[:, :16])
     sloped = _is_sloped(engine, population)
-    x = torch.cat([*starts, *([scouts(engine, target, hot, 256, 3)] if sloped else [])], 1)[:, None]
+    draws = max(256, min(4096, 2**24 // (target.problems * manifold.size)))
+    x = torch.cat([*starts, *([scouts(engine, target, hot, draws, 3)] if sloped else [])], 1)[:, None]
     x, energies = descend(engine, target, x, 18, 0.02) if sloped else (x, engine.evaluate(target, x).energy)
 
     def cut_off(x: Tensor, heights: Tensor, others: slice) -> Tensor:
