@@ -2,7 +2,7 @@
 
 A figure is the total spent over all seeds, divided by the successes. Ours gets ten seeds, or up to a hundred where they
 are quick. A peer gets the same seeds in turn until its allowance of time is spent; with no success, its figure is what
-it spent, a lower bound, marked ">". ``--only`` gives the peers five times as long.
+it spent, a lower bound, marked ">". ``--only`` gives the peers twice as long.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
 FEWEST, MOST, SECONDS = 10, 100, 3
 #: Seconds for one run of ours: on a problem with a target, and on the others.
 OUR_LIMIT, UNTUNED_LIMIT = 60, 8
-#: For all of a peer's runs on a problem: so many seconds, or so many times what a success takes us, if that is more.
+#: For all of a peer's runs on a problem: so many seconds, or three times what a success takes us, if that is more.
 ALLOWANCE = 6
 
 
@@ -79,7 +79,7 @@ def _race(problem: Problem, options: Options, target: float | None) -> Iterator[
     while seeds < (1 if quick else MOST if ours.seconds < SECONDS else FEWEST):
         ours.add(*_anneal(problem, seeds, stop_below=problem.goal, max_seconds=limit))
         seeds += 1
-    allowance = ALLOWANCE * max(1, ours.each("seconds") if target else 1) * (5 if options.only else 1)
+    allowance = max(ALLOWANCE, 3 * ours.each("seconds") if target else 0) * (2 if options.only else 1)
     allowance = 0.02 if quick else allowance
     peers = {}
     for name, (_, uses_gradient) in PEERS.items():

@@ -17,7 +17,7 @@ import torchgeowalk as gw
 from benchmarks.harness import Options, Row, timed
 
 #: Seconds after which a call is stopped.
-LIMIT = 20
+LIMIT = 10
 
 
 def _chart(n: int) -> gw.Manifold:

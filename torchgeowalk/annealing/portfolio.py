@@ -18,7 +18,9 @@ class Portfolio:
     def __init__(self, run: Run) -> None:
         self.members: list[Strategy]
         if run.gradient:
-            self.members = [Hopping(0.5, 0), WideClouds(0.06 if run.descends else 0.6), Populations(0.02), Jumps(0.03)]
+            rival = 0.02 * min(1, 100 / run.manifold.dim)
+            clouds = WideClouds(3 * rival if run.descends else 0.6)
+            self.members = [Hopping(0.5, 0), clouds, Populations(rival), Jumps(1.5 * rival)]
         else:
             narrow = min(1.0, 0.05 + 4 / run.manifold.dim**2)
             self.members = [WideClouds(0.6, 0), NarrowClouds(narrow), Populations(0.1), Jumps(0.4, 0)]

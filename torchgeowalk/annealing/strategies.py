@@ -130,7 +130,10 @@ class Hopping(Strategy):
         # chain keeps the best one alive while the first starts afresh.
         least, hopping = (1, 4) if run.choice >= 32 else (2, 2)
         width = run.walkers or int(max(least, min(2 * len(x), max(4, min(64, 4096 // n, batch // 2)), most)))
-        order = values.argsort()[: (width + self.rounds % 2) // hopping]
+        hops = (width + self.rounds % 2) // hopping
+        if manifold.dim > 100 and self.rounds > 8:  # by now a fresh start seldom does as well as a chain
+            hops = max(hops, width - (width + self.rounds % 4) // 4)
+        order = values.argsort()[:hops]
         self.x, self.values, fresh = x[order], values[order], width - len(order)
         chains = [self.last.islands[index] for index in order.tolist()] + tally.enrol(fresh)
         temperature = max(0.3 * float(deviation(self.values)) if len(order) else 0, tally.tolerance)
@@ -149,7 +152,8 @@ class Hopping(Strategy):
         if not hops or self.last.bar is None:
             return descent.points, descent.values
         landed = descent.values[:hops]
-        returned = float(((landed - self.values).abs() <= run.tally.tolerance).float().mean())
+        blur = run.tally.tolerance + 0.03 * (self.values - run.tally.best)  # losers are not polished
+        returned = float(((landed - self.values).abs() <= blur).float().mean())
         self.reach = min(self.reach * math.exp(returned - 0.25), 1)  # lengthened until most hops leave their basin
         accepted = landed < self.last.bar[:hops]
         x = torch.where(run.manifold.per_point(accepted), descent.points[:hops], self.x)

@@ -1,5 +1,6 @@
 """The geometry that all groups of orthogonal or unitary matrices share."""
 
+import functools
 import math
 
 import torch
@@ -8,6 +9,17 @@ from torch import Tensor
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.covers import UNREACHED, Cover
+
+
+def _skew(c: Tensor, n: int, weight: float) -> Tensor:
+    lower = linalg.triangle(c * math.sqrt(0.5 / weight), n, diagonal=False)
+    return lower - lower.mT
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _basis(n: int, weight: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _skew(torch.eye(n * (n - 1) // 2, dtype=dtype, device=device), n, weight).flatten(1)
 
 
 class MatrixGroup(Manifold):
@@ -31,11 +43,14 @@ class MatrixGroup(Manifold):
 
     def hat(self, c: Tensor) -> Tensor:
         """An element of the Lie algebra, from its coordinates in an orthonormal basis."""
-        lower = linalg.triangle(c * math.sqrt(0.5 / self.weight), self.n, diagonal=False)
-        return lower - lower.mT
+        if self.n <= 4 and not torch.compiler.is_compiling():  # one product, in place of a dozen small operations
+            return (c @ _basis(self.n, self.weight, c.dtype, c.device)).unflatten(-1, self.shape)
+        return _skew(c, self.n, self.weight)
 
     def vee(self, a: Tensor) -> Tensor:
         """The adjoint of ``hat``, for any square matrix."""
+        if self.n <= 4 and not torch.compiler.is_compiling():
+            return a.flatten(-2) @ _basis(self.n, self.weight, a.dtype, a.device).mT
         return linalg.entries(a - a.mT, diagonal=False) * math.sqrt(0.5 / self.weight)
 
     def algebra(self, a: Tensor) -> Tensor:

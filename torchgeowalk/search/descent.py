@@ -130,6 +130,8 @@ class Descent:
         gap = f - (bar[active] if isinstance(bar, Tensor) else bar)
         # In many dimensions a walker often lingers at a saddle, and then falls much further than its pace suggested.
         beaten = gap > hope * min(10, 1 + manifold.dim / 10) + tolerance
+        if isinstance(bar, Tensor):
+            beaten |= f - record > 100 * hope + tolerance  # its last digits would decide nothing
         done = settled | beaten | ((hope < tolerance) & (f > record - tolerance)) | ~f.isfinite()
         if self.fixed:
             self.done = done = self.done | done
