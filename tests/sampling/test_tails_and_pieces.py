@@ -112,3 +112,15 @@ def test_a_mean_that_depends_on_the_basis():
     draws = gw.sample(gw.Grassmann(4, 2), seed=0)
     with pytest.raises(ValueError, match="f changes with the basis"):
         draws.mean(lambda x: x[:, 0, 0] ** 2)
+
+
+def test_heavy_tails_beside_two_modes_of_lines():
+    space, (log_prob, beyond, _) = gw.Product(gw.ComplexProjective(2), gw.Euclidean(1)), student(1, 1)
+
+    def both(x):
+        line, shift = space.unpack(x)
+        return (100 * line.abs().square() + torch.tensor([0.8, 0.2]).log()).logsumexp(-1) + log_prob(shift)
+
+    draws = gw.sample(space, both, seed=0)
+    assert_right(draws.mean(lambda x: beyond(space.unpack(x)[1])), torch.tensor([0.5, 0.01]))
+    assert_right(draws.mean(lambda x: space.unpack(x)[0][:, 0].abs().square() > 0.5), 0.8)

@@ -17,6 +17,8 @@ from torchgeowalk.sampling.modes import find_modes, fit_modes, lost_modes
 from torchgeowalk.target import Shaped, Target
 from torchgeowalk.verdict import Doubt
 
+_LOST = "A mode holds no walkers, and a batch has no jumps between modes. Give that problem a call of its own."
+
 
 def add_crossings(
     engine: Engine, population: Population, hot: Target, init: Tensor | None, ess: float, forgot: bool, free: bool
@@ -41,14 +43,8 @@ def add_crossings(
     cover = manifold.cover()
     convex = target.function is None and (target.region is None or target.region.connected)
     if target.batch and cover is not None and not convex:
-        message = (
-            "A mode holds no walkers, and a batch has no jumps between modes. Give that problem a call of its own."
-        )
-        return (
-            population,
-            verdict.doubts((lost_modes(engine, population, hot, init), message)),
-            population.state.point[:, 0],
-        )
+        lost = lost_modes(engine, population, hot, init)
+        return population, verdict.doubts((lost, _LOST)), population.state.point[:, 0]
     if cover is None or convex or cover.dim > 256 or not (free or isinstance(target.motion, Shaped)):
         return population, [], population.state.point[:, 0]
     count = population.size[1] * population.size[2]
@@ -64,14 +60,13 @@ def add_crossings(
     if jump.mixture.centers.shape[1] == 1 and not missed:
         return population, [], peaks[None]
     centers = (jump.mixture.mirrored() if even else jump.mixture).centers[0]
-    crossings = (
-        jump,
-        *[Flip()] * even,
-        *[kernel for kernel in population.crossings if isinstance(kernel, Redraw | Stretch)],
-    )
+    crossings = (jump, *[Flip()] * even, *[kernel for kernel in population.crossings if kernel == Redraw()])
+    heavy = population.has_heavy_tails
     population = replace(lifted, weighted=population.weighted, crossings=crossings, centers=centers[None])
     engine.reshape(population)
     tune_step(engine, population)
+    if heavy:  # anew, since the cover may have changed
+        population.crossings += (_stretch(population),)
     settle(engine, population, folds=8)
     starved = fitted.starved(population.state.position.flatten(0, 2)[:: math.ceil(count / 4096)])
     message = f"{starved} modes hold almost no walkers, though they seem to have mass. Sample each in its own region."
@@ -83,14 +78,20 @@ def _is_lopsided(population: Population) -> bool:
     return bool((x.mean(1).square() * x.shape[1] > 25 * x.var(1)).any())
 
 
+def _stretch(population: Population) -> Stretch:
+    q, cover = population.state.position, population.target.cover
+    assert cover is not None
+    axes = torch.tensor(cover.unbounded, device=q.device).nonzero()[:, 0]
+    return Stretch(q.flatten(1, 2).median(1).values[:, None, None], axes)
+
+
 def _add_stretch(engine: Engine, population: Population) -> bool:
     """Add that move if there is mass four times as far out as the outer walkers. Returns whether they then mix."""
     target, state = population.target, population.state
     if not isinstance(target.motion, Shaped) or target.function is None or not any(target.motion.cover.unbounded):
         return False
-    axes = torch.tensor(target.motion.cover.unbounded, device=state.energy.device).nonzero()[:, 0]
-    stretch = Stretch(state.position.flatten(1, 2).median(1).values[:, None, None], axes)
-    z = (state.position - stretch.center)[..., axes].abs()
+    stretch = _stretch(population)
+    z = (state.position - stretch.center)[..., stretch.axes].abs()
     z = z / z.flatten(1, 2).median(1).values[:, None, None]
     heavy = False
     for chosen, reach in ((torch.ones_like(z), z.square().sum(-1)), (z == z.amax(-1, keepdim=True), z.amax(-1))):

@@ -32,7 +32,7 @@ def lost_modes(engine: Engine, population: Population, hot: Target, init: Tensor
     if (footholds := find_footholds(engine, target, init)) is not None:
         starts.append(footholds[:, :16])
     sloped = _is_sloped(engine, population)
-    draws = max(256, min(4096, 2**24 // (target.problems * manifold.size)))
+    draws = max(256, min(4096, 2**21 // (target.problems * manifold.size)))
     x = torch.cat([*starts, *([scouts(engine, target, hot, draws, 3)] if sloped else [])], 1)[:, None]
     x, energies = descend(engine, target, x, 18, 0.02) if sloped else (x, engine.evaluate(target, x).energy)
 

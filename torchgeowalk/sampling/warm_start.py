@@ -26,6 +26,8 @@ def resume(
     alike = (x.dtype.to_real(), x.device) == (target.beta.dtype, target.beta.device) and kernel in (None, old.kernel)
     if earlier.doubts or not alike or (walkers or 0) > old.size[1] * old.size[2]:
         return None
+    if old.has_heavy_tails and target.manifold.quotient:  # its moves are tied to a chart that may have to change
+        return None
     inside = select(x.flatten(1, 2), target.inside(x).flatten(1))
     if not inside.least or (
         old.kernel.uses_gradient and not first_kernel(engine, target, inside.spread(4)[:, None]).uses_gradient
