@@ -16,6 +16,7 @@ from torchgeowalk.engine.mixing import advance
 from torchgeowalk.engine.probes import has_gradient
 from torchgeowalk.engine.start import scatter
 from torchgeowalk.kernels.crossings import Jump
+from torchgeowalk.manifolds import SpecialUnitary
 from torchgeowalk.sampling.scouts import scouts
 from torchgeowalk.search.descent import descend
 from torchgeowalk.search.footholds import find_footholds, wander
@@ -100,7 +101,8 @@ def _joined(engine: Engine, target: Target, peak: Tensor, x: Tensor, energies: T
     manifold, cover, peak, x = target.manifold, target.cover, peak.expand_as(x)[:, None], x[:, None]
     assert cover is not None
     shares = energies.new_tensor([0.15, 0.35, 0.5, 0.75], dtype=target.beta.dtype).view(4, 1)
-    if manifold.quotient and manifold.has_distance:  # lifts have bases at random, so a line between two would stray
+    # Where lifts have a basis or a phase at random, a line between two of them would stray.
+    if manifold.has_distance and (manifold.quotient or isinstance(manifold, SpecialUnitary)):
         way = manifold.expmap(peak, manifold.per_point(shares) * manifold.logmap(peak, x))
     else:
         start, end = cover.lift(peak, engine.random), cover.lift(x, engine.random)
