@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.tensorboard import SummaryWriter
 
 import torchgeowalk as gw
-from torchgeowalk.observers import tensorboard
-from torchgeowalk.observers.tensorboard import TensorBoardLog
-from torchgeowalk.report import Report
+from torchgeowalk.runtime import tensorboard
+from torchgeowalk.runtime.report import Report
+from torchgeowalk.runtime.tensorboard import TensorBoardLog
 
 each_optimizer = pytest.mark.parametrize("build", OPTIMIZERS.values(), ids=OPTIMIZERS)
 TAGS = {

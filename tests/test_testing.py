@@ -10,8 +10,8 @@ import torchgeowalk as gw
 from torchgeowalk._geoopt import geoopt
 from torchgeowalk.kernels.base import Info, eager, metropolis
 from torchgeowalk.manifolds import linalg
-from torchgeowalk.manifolds.frame_cover import FrameCover
-from torchgeowalk.manifolds.group import GroupCover
+from torchgeowalk.manifolds.frame_parametrization import FrameParametrization
+from torchgeowalk.manifolds.group import GroupParametrization
 from torchgeowalk.manifolds.sphere import great_circle
 from torchgeowalk.testing import check_kernel, check_manifold, check_region
 
@@ -87,15 +87,25 @@ BROKEN_MANIFOLDS = {
     "uniformity": broken(gw.Stiefel, 4, 2, uniform=without_sign_fix),
     "volume": altered(gw.SpecialOrthogonal(3), log_volume=math.log(2**0.5 * 8 * math.pi**2)),
     "density of free": broken(gw.Hyperbolic, 3, free=wrong_free),
-    "cover: energy and log_jacobian": broken(
-        gw.SpecialOrthogonal, 3, cover=lambda self: broken(GroupCover, self, log_jacobian=lambda self, c: 0.0)
+    "parametrization: energy and log_jacobian": broken(
+        gw.SpecialOrthogonal,
+        3,
+        parametrization=lambda self: broken(GroupParametrization, self, log_jacobian=lambda self, c: 0.0),
     ),
-    "cover: glide": broken(gw.SpecialOrthogonal, 3, cover=lambda self: broken(GroupCover, self, glide=GroupCover.move)),
-    "cover: offset": broken(
-        gw.SpecialOrthogonal, 3, cover=lambda self: broken(GroupCover, self, offset=lambda self, a, b: (b - a)[:, :3])
+    "parametrization: glide": broken(
+        gw.SpecialOrthogonal,
+        3,
+        parametrization=lambda self: broken(GroupParametrization, self, glide=GroupParametrization.move),
     ),
-    "cover: lift draws": broken(
-        gw.Sphere, 3, cover=lambda self: broken(FrameCover, self, 3, 1, lift=lambda self, x, random: 4 * x)
+    "parametrization: offset": broken(
+        gw.SpecialOrthogonal,
+        3,
+        parametrization=lambda self: broken(GroupParametrization, self, offset=lambda self, a, b: (b - a)[:, :3]),
+    ),
+    "parametrization: lift draws": broken(
+        gw.Sphere,
+        3,
+        parametrization=lambda self: broken(FrameParametrization, self, 3, 1, lift=lambda self, x, random: 4 * x),
     ),
 }
 

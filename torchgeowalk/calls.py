@@ -15,16 +15,16 @@ from torchgeowalk.engine import Engine
 from torchgeowalk.functions import Function
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.manifolds import Manifold, from_geoopt
-from torchgeowalk.memory import keep_temporaries, require_memory
-from torchgeowalk.observers.checkpoint import Checkpoint, read
-from torchgeowalk.observers.progress import ProgressBar
-from torchgeowalk.observers.tensorboard import TensorBoardLog
 from torchgeowalk.options import Options, check_names
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions import Region
-from torchgeowalk.report import Observer
+from torchgeowalk.runtime.checkpoint import Checkpoint, read
+from torchgeowalk.runtime.memory import keep_temporaries, require_memory
+from torchgeowalk.runtime.progress import ProgressBar
+from torchgeowalk.runtime.ranks import Ranks
+from torchgeowalk.runtime.report import Observer
+from torchgeowalk.runtime.tensorboard import TensorBoardLog
 from torchgeowalk.target import Geodesics, Target
-from torchgeowalk.team import Team
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Call:
     walkers: int | None
     #: As the user gave it, with its gradients.
     region: Region | None
-    team: Team
+    team: Ranks
 
 
 @contextlib.contextmanager
@@ -71,7 +71,7 @@ def open_call(
     beta = torch.ones(batch or 1, 1, 1, dtype=dtype, device=device)
     target = Target(manifold, region, function, sampling, batch, Geodesics(manifold), beta)
     with contextlib.ExitStack() as stack:
-        team = stack.enter_context(Team(options.get("process_group")))
+        team = stack.enter_context(Ranks(options.get("process_group")))
         for context in (torch.inference_mode(False), torch.no_grad(), full_precision(device)):
             stack.enter_context(context)
         starts = None if init is None else _starts(target, init)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.checks import ConvergenceWarning
-from torchgeowalk.team import Team
+from torchgeowalk.runtime.ranks import Ranks
 
 
 class Doubt(NamedTuple):
@@ -37,7 +37,7 @@ def converged(found: Sequence[Doubt], batch: int | None) -> Any:
     return good if batch else bool(good)
 
 
-def gathered(team: Team, found: Sequence[Doubt]) -> list[Doubt]:
+def gathered(team: Ranks, found: Sequence[Doubt]) -> list[Doubt]:
     """The doubts of all ranks."""
     local = [Doubt(doubt.message, torch.as_tensor(doubt.where).cpu()) for doubt in found]
     return [doubt for theirs in team.gather(local) for doubt in theirs]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torchgeowalk as gw
-from torchgeowalk.observers.checkpoint import Checkpoint
+from torchgeowalk.runtime.checkpoint import Checkpoint
 
 
 def rugged(x):

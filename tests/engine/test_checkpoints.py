@@ -21,7 +21,7 @@ KILLER = """
 import os, random, signal, sys, time
 import laws, torch
 import torchgeowalk as gw
-from torchgeowalk.observers import checkpoint
+from torchgeowalk.runtime import checkpoint
 
 checkpoint.INTERVAL, checkpoint.SHARE = 0, 0.9
 space, log_prob = laws.mixture(torch.float32)[:2]
@@ -108,7 +108,7 @@ def test_a_damaged_file_is_refused(damage, tmp_path):
 
 
 def test_a_record_names_only_the_librarys_classes(tmp_path):
-    from torchgeowalk.observers.records import decode, encode
+    from torchgeowalk.runtime.records import decode, encode
 
     with pytest.raises(ValueError, match="no part"):
         decode(encode(Path("x"), {}), {}, torch.device("cpu"))

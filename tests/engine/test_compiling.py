@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torchgeowalk as gw
-from torchgeowalk.engine.compiler import Compiler
+from torchgeowalk.runtime.compiler import Compiler
 
 WALK = gw.kernels.GeodesicWalk()
 

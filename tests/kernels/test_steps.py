@@ -10,7 +10,7 @@ import torchgeowalk as gw
 from torchgeowalk.engine import Engine
 from torchgeowalk.kernels import GeodesicWalk, Hamiltonian, HitAndRun, Slice
 from torchgeowalk.randomness import Randomness
-from torchgeowalk.target import Geodesics, Shaped, Target
+from torchgeowalk.target import Geodesics, Preconditioned, Target
 
 MANIFOLDS = [
     gw.Sphere(4),
@@ -59,8 +59,8 @@ def setting(manifold, kernel, shaped, kind, dtype, device, step=0.2):
     home = manifold.base_point(dtype, torch.get_default_device())
     region = region_of(kind, manifold, home)
     beta, random = torch.ones(1, 1, 1, dtype=dtype, device=device), Randomness(0, dtype, device)
-    cover = manifold.cover() if shaped else None
-    motion = Shaped.round(cover, beta.flatten()) if cover else Geodesics(manifold)
+    parametrization = manifold.parametrization() if shaped else None
+    motion = Preconditioned.round(parametrization, beta.flatten()) if parametrization else Geodesics(manifold)
     region = region and region.prepared(dtype, device, None)
     target = Target(manifold, region, lambda x: -manifold.features(x).square().sum(-1), True, None, motion, beta)
     x = home.to(device).expand(1, 2, 4, *manifold.shape).contiguous()
@@ -76,7 +76,7 @@ def setting(manifold, kernel, shaped, kind, dtype, device, step=0.2):
 
 
 def allowed(manifold, kernel, shaped):
-    return manifold.exact or not isinstance(kernel, Slice) or (shaped and manifold.cover() is not None)
+    return manifold.exact or not isinstance(kernel, Slice) or (shaped and manifold.parametrization() is not None)
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=repr)

@@ -201,22 +201,22 @@ def test_level_set_refuses_steps_that_do_not_come_back():
 
 
 @pytest.mark.parametrize("manifold", [gw.Sphere(3), gw.Stiefel(3, 2), gw.ComplexProjective(2), gw.Sphere(20)], ids=str)
-def test_frame_covers_energy_integrates_to_the_volume(manifold):
-    cover, random = manifold.cover(), randomness()
-    spread = cover.lift(manifold.uniform(random.normal(1000, manifold.size)), random).std()
-    z = random.normal(40000, cover.size)
-    log_proposal = -0.5 * (z * z).sum(-1) - cover.size * (spread * math.sqrt(2 * PI)).log()
-    weights = (-cover.lower(spread * z)[1] - log_proposal).exp() / manifold.volume
+def test_frame_parametrizations_energy_integrates_to_the_volume(manifold):
+    parametrization, random = manifold.parametrization(), randomness()
+    spread = parametrization.lift(manifold.uniform(random.normal(1000, manifold.size)), random).std()
+    z = random.normal(40000, parametrization.size)
+    log_proposal = -0.5 * (z * z).sum(-1) - parametrization.size * (spread * math.sqrt(2 * PI)).log()
+    weights = (-parametrization.lower(spread * z)[1] - log_proposal).exp() / manifold.volume
     assert abs(weights.mean() - 1) <= 4 * weights.std() / 200 < 0.1
 
 
 @pytest.mark.parametrize("name", ["SO(3)", "SO(4)", "SU(2)", "torus", "ring chart"])
 def test_log_jacobian_rules_out_just_the_offsets_that_do_not_come_back(name):
-    cover, random = build(name).cover(), randomness()
-    q = cover.lift(some_points(cover.manifold, random, 200), random)
-    c = random.normal(200, cover.dim) * 10 ** (6 * random.uniform(200, 1) - 1)
-    back = torch.isclose(cover.offset(q, cover.move(q, c)), c).all(-1)
-    assert torch.equal(cover.log_jacobian(c).isfinite(), back) and 0 < back.sum() < 200
+    parametrization, random = build(name).parametrization(), randomness()
+    q = parametrization.lift(some_points(parametrization.manifold, random, 200), random)
+    c = random.normal(200, parametrization.dim) * 10 ** (6 * random.uniform(200, 1) - 1)
+    back = torch.isclose(parametrization.offset(q, parametrization.move(q, c)), c).all(-1)
+    assert torch.equal(parametrization.log_jacobian(c).isfinite(), back) and 0 < back.sum() < 200
 
 
 def test_wide_frames_orthonormalize_by_qr():
@@ -234,12 +234,12 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("manifold", [gw.Stiefel(2000, 5), gw.Grassmann(2000, 5)], ids=str)
 def test_memory_is_linear_in_n(manifold):
-    random, cover = randomness(), manifold.cover()
+    random, parametrization = randomness(), manifold.parametrization()
     with LargestTensor() as largest:
         z = random.normal(2, manifold.size)
         x = manifold.accept("x", manifold.uniform(z))
         y = manifold.flow(x, manifold.gaussian(manifold.walk(x, z)[0], z))[0]
-        manifold.features(cover.lower(cover.lift(y, random))[0])
+        manifold.features(parametrization.lower(parametrization.lift(y, random))[0])
         if manifold.has_distance:
             manifold.dist(x, y), manifold.logmap(x, y)
     assert largest.size <= 2 * 2 * manifold.size

@@ -1,4 +1,4 @@
-"""A cover that is rearranged to suit a law must still lie over the same volume."""
+"""A parametrization that is rearranged to suit a law must still lie over the same volume."""
 
 import math
 
@@ -8,7 +8,7 @@ import torch
 
 import torchgeowalk as gw
 from torchgeowalk.randomness import Randomness
-from torchgeowalk.testing.cover import check_cover
+from torchgeowalk.testing.parametrization import check_parametrization
 from torchgeowalk.testing.verdicts import Judge
 
 DOUBLE = torch.float64
@@ -28,29 +28,33 @@ def randomness():
 
 @pytest.mark.parametrize("manifold", NARROW, ids=repr)
 def test_around_a_narrow_law(manifold):
-    random, cover = randomness(), manifold.cover()
+    random, parametrization = randomness(), manifold.parametrization()
     home = manifold.base_point(DOUBLE, random.device).expand(200, *manifold.shape)
     x = manifold.walk(home, 0.15 * random.normal(200, manifold.noise_size))[0]
-    suited = cover.in_order(cover.order_for(x, single=True))
-    assert suited.order != cover.order and cover.order_for(x, single=False) == cover.order
-    check_cover(suited, x[:8], random, Judge(manifold, 1e-6), 4000)
-    assert torch.equal(cover.in_order(suited.order).lift(x, randomness()), suited.lift(x, randomness()))
+    suited = parametrization.with_variant(parametrization.best_variant(x, single=True))
+    assert (
+        suited.variant != parametrization.variant
+        and parametrization.best_variant(x, single=False) == parametrization.variant
+    )
+    check_parametrization(suited, x[:8], random, Judge(manifold, 1e-6), 4000)
+    assert torch.equal(parametrization.with_variant(suited.variant).lift(x, randomness()), suited.lift(x, randomness()))
 
 
 @pytest.mark.parametrize("manifold", NARROW, ids=repr)
 def test_a_broad_law_keeps_the_whole_cover(manifold):
-    cover = manifold.cover()
+    parametrization = manifold.parametrization()
     assert (
-        cover.order_for(manifold.uniform(randomness().normal(500, manifold.uniform_size)), single=True) == cover.order
+        parametrization.best_variant(manifold.uniform(randomness().normal(500, manifold.uniform_size)), single=True)
+        == parametrization.variant
     )
 
 
 def test_the_tightest_column_comes_first():
     weights = torch.eye(6, 3) * torch.tensor([3.0, 200.0, 20.0])
     draws = gw.sample(FRAMES, lambda x: (x * weights).sum((-1, -2)), seed=0)
-    cover = draws.warm.population.target.cover
-    assert cover.order == (1, 2, 0)
-    check_cover(cover, draws.points[:8, 0].double(), randomness(), Judge(FRAMES, 1e-5), 4000)
+    parametrization = draws.warm.population.target.parametrization
+    assert parametrization.variant == (1, 2, 0)
+    check_parametrization(parametrization, draws.points[:8, 0].double(), randomness(), Judge(FRAMES, 1e-5), 4000)
 
 
 def test_a_narrow_law_on_complex_lines():

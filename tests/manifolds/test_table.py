@@ -61,21 +61,30 @@ def test_logmap_inverts_expmap(name):
             manifold.dist(x, x)
 
 
-def hot_path(manifold, cover, x, z, q, c):
+def hot_path(manifold, parametrization, x, z, q, c):
     v = manifold.gaussian(x, z)
     results = [*manifold.flow(x, v), *manifold.walk(x, z), manifold.components(x, v), manifold.features(x)]
-    if cover is not None:
-        moved = cover.move(q, c)
-        results += [*cover.lower(moved), cover.offset(q, moved), cover.log_jacobian(c), cover.components(q, moved)]
-        results += [cover.center(q), cover.glide(q, c)]
+    if parametrization is not None:
+        moved = parametrization.move(q, c)
+        results += [
+            *parametrization.lower(moved),
+            parametrization.offset(q, moved),
+            parametrization.log_jacobian(c),
+            parametrization.components(q, moved),
+        ]
+        results += [parametrization.center(q), parametrization.glide(q, c)]
     return results
 
 
 def hot_arguments(manifold, device="cpu"):
     x = points(manifold, dtype=torch.float32)[0].to(device)
-    random, cover = Randomness(2, torch.float32, x.device), manifold.cover()
-    lifted = (cover.lift(x, random), 0.2 * random.normal(6, cover.dim)) if cover else (None, None)
-    return manifold, cover, x, 0.2 * random.normal(6, manifold.noise_size), *lifted
+    random, parametrization = Randomness(2, torch.float32, x.device), manifold.parametrization()
+    lifted = (
+        (parametrization.lift(x, random), 0.2 * random.normal(6, parametrization.dim))
+        if parametrization
+        else (None, None)
+    )
+    return manifold, parametrization, x, 0.2 * random.normal(6, manifold.noise_size), *lifted
 
 
 @pytest.mark.parametrize("name", TABLE)

@@ -9,7 +9,7 @@ import torch
 from laws import assert_right
 
 import torchgeowalk as gw
-from torchgeowalk.kernels.crossings import Stretch
+from torchgeowalk.kernels.global_moves import RadialScaling
 
 
 def student(dim, freedom):
@@ -32,13 +32,13 @@ def test_heavy_tails(dim, freedom):
 
 @pytest.mark.filterwarnings("ignore::torchgeowalk.ConvergenceWarning")
 def test_a_stretch_without_its_jacobian_is_caught(monkeypatch):
-    propose = Stretch.propose
+    propose = RadialScaling.propose
 
     def broken(self, target, state, logs):
         proposal, log_ratio = propose(self, target, state, logs)
         return proposal, log_ratio - 0.1 * logs.sum(-1)
 
-    monkeypatch.setattr(Stretch, "propose", broken)
+    monkeypatch.setattr(RadialScaling, "propose", broken)
     log_prob, beyond, _ = student(3, 1)
     estimate = gw.sample(gw.Euclidean(3), log_prob, draws=20, seed=0).mean(beyond)
     assert estimate.value[0] < 0.5 - 5 * estimate.stderr[0]
@@ -51,7 +51,7 @@ def test_heavy_tails_beside_a_rotation():
 
 
 def test_light_tails_need_no_stretch():
-    assert "Stretch" not in gw.sample(gw.Euclidean(3), lambda x: -x.square().sum(-1), seed=0).kernel
+    assert "RadialScaling" not in gw.sample(gw.Euclidean(3), lambda x: -x.square().sum(-1), seed=0).kernel
 
 
 def test_the_ends_of_a_long_banana():

@@ -12,7 +12,7 @@ import networks
 import torch
 
 import torchgeowalk as gw
-from torchgeowalk.observers import checkpoint
+from torchgeowalk.runtime import checkpoint
 
 SINGLE = torch.float32
 FEW = {"walkers": 128, "seed": 0}

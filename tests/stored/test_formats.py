@@ -10,7 +10,7 @@ import torch
 from stored import cases
 
 import torchgeowalk as gw
-from torchgeowalk.observers.checkpoint import VERSION
+from torchgeowalk.runtime.checkpoint import VERSION
 
 pytestmark = pytest.mark.parametrize(
     "folder", [Path(__file__).parent / str(version + 1) for version in range(VERSION)], ids=lambda path: path.name

@@ -1,4 +1,4 @@
-"""Which kernel and cover to use: first from what the target offers, then from measured progress for the work done."""
+"""Which kernel and parametrization to use: first from what the target offers, then from measured progress for the work done."""
 
 import math
 from dataclasses import replace
@@ -12,7 +12,7 @@ from torchgeowalk.engine.population import Population
 from torchgeowalk.engine.probes import has_gradient, has_normals
 from torchgeowalk.kernels import GeodesicWalk, Hamiltonian, Kernel
 from torchgeowalk.kernels.walk import AxisWalk
-from torchgeowalk.target import Shaped, Target
+from torchgeowalk.target import Preconditioned, Target
 
 
 def first_kernel(engine: Engine, target: Target, x: Tensor) -> Kernel:
@@ -32,7 +32,7 @@ def _price(engine: Engine, population: Population) -> float:
     engine.move(population, steps, compile=False)
     memories = watch.memories().mean(0).clamp(0, 1 - 1e-6)
     times = ((1 + memories) / (1 - memories)).double().pow(12).mean() ** (1 / 12)
-    return float(times) * (steps * population.kernel.effort(population.tuning) + 3 * len(population.crossings))
+    return float(times) * (steps * population.kernel.effort(population.tuning) + 3 * len(population.global_moves))
 
 
 def _climb(engine: Engine, population: Population) -> float:
@@ -68,16 +68,16 @@ def choose(engine: Engine, population: Population, free: bool) -> Population:
     if not free or price < round_price or population.centers is not None or population.tuning.get("table"):
         return population
     others: list[Kernel] = [GeodesicWalk(shaped=population.has_heavy_tails or None)] if kernel.uses_gradient else []
-    if target.manifold.cover() is not None and target.manifold.exact:
-        shaped = not isinstance(target.motion, Shaped)
+    if target.manifold.parametrization() is not None and target.manifold.exact:
+        shaped = not isinstance(target.motion, Preconditioned)
         others.append(Hamiltonian(shaped) if kernel.uses_gradient else GeodesicWalk(shaped=shaped))
         others.append(AxisWalk(shaped=True))
-    if population.has_heavy_tails:  # the move along them is tied to the cover
+    if population.has_heavy_tails:  # the move along them is tied to the parametrization
         others = [other for other in others if other.shaped is not False]
     best = population
     for other in others:
         rival = engine.populate(target, other, best.state.point)
-        rival = replace(rival, weighted=population.weighted, crossings=population.crossings)
+        rival = replace(rival, weighted=population.weighted, global_moves=population.global_moves)
         tune_step(engine, rival)
         rival.steps = min(rival.steps, population.steps)
         advance(engine, rival)
@@ -87,22 +87,26 @@ def choose(engine: Engine, population: Population, free: bool) -> Population:
 
 
 def arrange(engine: Engine, population: Population) -> None:
-    """Change to the cover that suits the walkers best, unless moves between modes are tied to the present one."""
-    target, x, cover = population.target, population.state.point, population.target.cover
-    if cover is None or population.kernel.shaped is False or population.centers is not None:
+    """Change to the parametrization that suits the walkers best, unless moves between modes are tied to the present one."""
+    target, x, parametrization = population.target, population.state.point, population.target.parametrization
+    if parametrization is None or population.kernel.shaped is False or population.centers is not None:
         return
     brisk = population.steps <= (4 if population.kernel.uses_gradient else 4 * target.manifold.dim)
-    if brisk and not isinstance(target.motion, Shaped):  # on a round target, geodesics cost less
+    if brisk and not isinstance(target.motion, Preconditioned):  # on a round target, geodesics cost less
         return
     some = x.flatten(0, 2)[:: max(1, population.size.numel() // 4096)]
-    if (order := cover.order_for(some, population.weighted and not population.crossings)) == cover.order:
+    if (
+        variant := parametrization.best_variant(some, population.weighted and not population.global_moves)
+    ) == parametrization.variant:
         return
-    suited = cover.in_order(order)
-    if isinstance(target.motion, Shaped) and suited.dim == cover.dim:
-        moved = target.but(motion=replace(target.motion, cover=suited))
+    suited = parametrization.with_variant(variant)
+    if isinstance(target.motion, Preconditioned) and suited.dim == parametrization.dim:
+        moved = target.but(motion=replace(target.motion, parametrization=suited))
         engine.retarget(population, lambda _: (moved, None))
         return
-    fresh = engine.populate(target.but(motion=Shaped.round(suited, target.beta.flatten())), population.kernel, x)
+    fresh = engine.populate(
+        target.but(motion=Preconditioned.round(suited, target.beta.flatten())), population.kernel, x
+    )
     population.target, population.state, population.tuning = fresh.target, fresh.state, fresh.tuning
     tune_step(engine, population)
 

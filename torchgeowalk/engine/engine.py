@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks
-from torchgeowalk.engine.compiler import Compiler
 from torchgeowalk.engine.journal import Journal
 from torchgeowalk.engine.noise import CompiledNoise
 from torchgeowalk.engine.population import Population, resample
 from torchgeowalk.kernels import Info, Kernel
 from torchgeowalk.kernels.base import Noise, Tuning
 from torchgeowalk.randomness import Randomness
-from torchgeowalk.report import Observer, Report
-from torchgeowalk.target import FittedReference, Geodesics, Motion, Shaped, State, Target, fit_shape
+from torchgeowalk.runtime.compiler import Compiler
+from torchgeowalk.runtime.report import Observer, Report
+from torchgeowalk.target import FittedReference, Geodesics, Motion, Preconditioned, State, Target, fit_preconditioner
 
 #: Picks the next target, and gives the log weights that take the walkers there (``None`` if they are all equal).
 Path = Callable[[Population], tuple[Target, Tensor | None]]
@@ -100,11 +100,11 @@ class Engine:
         With ``alone``, each island tunes its own step.
         """
         kernel.check(target)
-        manifold, cover = target.manifold, target.cover
-        suits = cover is not None and (cover.preferred or not manifold.exact)
+        manifold, parametrization = target.manifold, target.parametrization
+        suits = parametrization is not None and (parametrization.preferred or not manifold.exact)
         motion: Motion = Geodesics(manifold)
-        if cover is not None and (suits if kernel.shaped is None else kernel.shaped):
-            motion = Shaped.round(cover, target.beta.new_ones(target.problems))
+        if parametrization is not None and (suits if kernel.shaped is None else kernel.shaped):
+            motion = Preconditioned.round(parametrization, target.beta.new_ones(target.problems))
         target = target.but(motion=motion)
         state = self.evaluate(target, motion.lift(x, self.random), x, gradient=kernel.uses_gradient)
         population = self.adopt(target, kernel, state, alone)
@@ -123,15 +123,15 @@ class Engine:
     def reshape(self, population: Population) -> None:
         """Learn the target's shape from the walkers."""
         target, state = population.target, population.state
-        if isinstance(target.motion, Shaped):
-            cover = target.motion.cover
-            every = max(1, population.size[1] * population.size[2] // max(1024, 16 * cover.dim))
+        if isinstance(target.motion, Preconditioned):
+            parametrization = target.motion.parametrization
+            every = max(1, population.size[1] * population.size[2] // max(1024, 16 * parametrization.dim))
             q = state.position.flatten(1, 2)[:, ::every]
             modes = population.centers
-            centers = cover.center(q) if modes is None else modes[0, torch.cdist(q, modes).argmin(-1)]
-            offsets = cover.offset(centers, q)
+            centers = parametrization.center(q) if modes is None else modes[0, torch.cdist(q, modes).argmin(-1)]
+            offsets = parametrization.offset(centers, q)
             forces = None if state.force is None else state.force.flatten(1, 2)[:, ::every]
-            population.target = target.but(motion=fit_shape(target.motion, offsets, forces))
+            population.target = target.but(motion=fit_preconditioner(target.motion, offsets, forces))
         few = state.map(lambda field: field[:, :, : math.ceil(256 / field.shape[1])])
         population.tuning = population.kernel.plan(population.target, few, population.tuning)
 
@@ -166,7 +166,7 @@ class Engine:
                 tuning = kernel.tune(target, tuning, info)
             if taken == steps or taken - crossed >= interval:
                 crossed = taken
-                for crossing in population.crossings:
+                for crossing in population.global_moves:
                     if taken < steps and crossing.suffices_once:
                         continue
                     noise = crossing.noise(target, {}, random, 1, *size)
@@ -190,7 +190,7 @@ class Engine:
         self.reweight(population, *path(population))
         target, state, gradient = population.target, population.state, population.kernel.uses_gradient
         # A fresh lift is an exact Gibbs move. Without it, walkers that are far from equilibrium can sink towards a
-        # cover's apex, where their points seem to mix and do not. A fitted reference gives the lifts another law.
+        # parametrization's apex, where their points seem to mix and do not. A fitted reference gives the lifts another law.
         relift = state.base is not None and not isinstance(target.reference, FittedReference)
         if relift or gradient:
             position = target.motion.lift(state.point, self.random) if relift else state.position

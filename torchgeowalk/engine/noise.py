@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchgeowalk.engine.compiler import any_count
 from torchgeowalk.kernels.base import Jit
 from torchgeowalk.randomness import Randomness
+from torchgeowalk.runtime.compiler import any_count
 
 #: For fewer numbers than this, torch's own are faster.
 _MANY = 2**15

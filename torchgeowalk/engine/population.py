@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.kernels.base import Tuning
-from torchgeowalk.kernels.crossings import Stretch
+from torchgeowalk.kernels.global_moves import RadialScaling
 from torchgeowalk.target import State, Target
 
 #: Enough for honest error bars by Student's t.
@@ -17,7 +17,7 @@ ISLANDS = 32
 
 @dataclass
 class Population:
-    """Shaped ``(problems, islands, walkers)``. Islands never exchange walkers, so they are independent trials."""
+    """Preconditioned ``(problems, islands, walkers)``. Islands never exchange walkers, so they are independent trials."""
 
     target: Target
     kernel: Kernel
@@ -30,14 +30,14 @@ class Population:
     #: For each island, the log of the product of its mean weights.
     log_mass: Tensor | float = 0.0
     #: Kernels that cross between modes. They take their turn every few steps.
-    crossings: tuple[Kernel, ...] = ()
+    global_moves: tuple[Kernel, ...] = ()
     #: Positions ``(1, k, size)`` of known modes. The shape is learned from each walker's offset from the nearest.
     centers: Tensor | None = None
 
     @property
     def has_heavy_tails(self) -> bool:
         """If so, variances may be infinite, and say nothing of mixing."""
-        return any(isinstance(crossing, Stretch) for crossing in self.crossings)
+        return any(isinstance(crossing, RadialScaling) for crossing in self.global_moves)
 
     @property
     def size(self) -> torch.Size:

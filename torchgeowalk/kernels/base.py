@@ -38,7 +38,7 @@ def metropolis(state: State, proposal: State, log_ratio: Tensor, log_uniform: Te
 class Kernel:
     """Frozen settings and a pure ``step``: fixed shapes, no host reads, and noise that is drawn outside."""
 
-    #: Whether to move in the manifold's cover, with a shape learned from the population. ``None``: where that suits.
+    #: Whether to move in the manifold's parametrization, with a shape learned from the population. ``None``: where that suits.
     shaped: bool | None = False
     uses_gradient = False
     #: For a move between modes: whether one turn between draws does all that it can.
@@ -49,7 +49,7 @@ class Kernel:
     def check(self, target: Target) -> None:
         """Raise an error if this kernel cannot be exact on the target."""
 
-    def in_cover(self) -> Self:
+    def preconditioned(self) -> Self:
         """This kernel, with a learned shape."""
         shaped = copy.copy(self)
         object.__setattr__(shaped, "shaped", True)

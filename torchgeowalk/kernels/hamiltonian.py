@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.kernels.base import Info, Jit, Kernel, Noise, Tuning, eager, metropolis
-from torchgeowalk.kernels.reflection import Table, billiard, billiard_table, glance
+from torchgeowalk.kernels.reflection import Table, billiard, billiard_table, reflect
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.randomness import Randomness
-from torchgeowalk.target import Shaped, State, Target, spread_over
+from torchgeowalk.target import Preconditioned, State, Target, spread_over
 
 MOST_LEAPS = 256
 
@@ -22,7 +22,7 @@ class _Flight(NamedTuple):
     #: The log of the Hastings ratio so far, before the change of potential and the final kinetic energy.
     log_ratio: Tensor
     time: Tensor
-    #: The leaps that were lost at a boundary, as ``glance`` counts them.
+    #: The leaps that were lost at a boundary, as ``reflect`` counts them.
     turns: Tensor
     #: Of each velocity coordinate at the start.
     variance: Tensor
@@ -53,7 +53,7 @@ class Hamiltonian(Kernel):
         if not tuning["chosen"]:
             step = tuning["bearable" if "bearable" in tuning else "step"]
             leaps, turn = tuning["leaps"], 0.7
-            if isinstance(target.motion, Shaped):
+            if isinstance(target.motion, Preconditioned):
                 # In units of the target's spread, a quarter of an oscillation gives an independent point.
                 leaps = min(math.ceil(1.6 / float(step.quantile(0.3))), 24)
                 turn = min(1.65 / leaps, 1.35)
@@ -104,8 +104,8 @@ def _curvature(target: Target, state: State) -> Tensor:
     assert state.force is not None
     squares = motion.pair(state.position, state.force, motion.sharp(state.force)).flatten(1)
     squares = torch.minimum(squares, 5 * squares.median(-1, keepdim=True).values).mean(-1).view(-1, 1, 1)
-    if isinstance(motion, Shaped):  # whose units make it 1, unless walls or separate modes confine the walkers
-        return (squares / motion.cover.dim).clamp_max(1)
+    if isinstance(motion, Preconditioned):  # whose units make it 1, unless walls or separate modes confine the walkers
+        return (squares / motion.parametrization.dim).clamp_max(1)
     return squares / target.manifold.dim
 
 
@@ -127,7 +127,7 @@ def _launch(target: Target, state: State, step: Tensor, curvature: Any, z: Tenso
 def _leap(target: Target, start: State, flight: _Flight) -> _Flight:
     if target.region is None:
         return _arrive(target, start, flight, *target.motion.flow(flight.state.position, flight.velocity, flight.time))
-    q, v, log_jacobian, turned = glance(target, flight.state.position, flight.velocity, flight.time)
+    q, v, log_jacobian, turned = reflect(target, flight.state.position, flight.velocity, flight.time)
     return _arrive(target, start, flight._replace(turns=flight.turns + turned), q, v, log_jacobian)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchgeowalk.functions import value_and_gradient
 from torchgeowalk.kernels.base import Jit
-from torchgeowalk.target import Shaped, Target, spread_over
+from torchgeowalk.target import Preconditioned, Target, spread_over
 
 #: Bounces in one compiled call.
 _GROUP = 4
@@ -26,8 +26,8 @@ class Table(NamedTuple):
 def billiard_table(target: Target, q: Tensor, step: Tensor, leaps: int) -> Table | None:
     """With room for the bounces that walkers like ``q`` make in a step."""
     motion = target.motion
-    walls = target.region.walls() if target.region is not None and isinstance(motion, Shaped) else None
-    if walls is None or not isinstance(motion, Shaped) or target.problems * len(walls[0]) ** 2 > 2**26:
+    walls = target.region.walls() if target.region is not None and isinstance(motion, Preconditioned) else None
+    if walls is None or not isinstance(motion, Preconditioned) or target.problems * len(walls[0]) ** 2 > 2**26:
         return None
     normals, offsets = walls
     pushes = motion.sharp(normals.expand(target.problems, 1, -1, -1)).squeeze(1)
@@ -72,7 +72,7 @@ def billiard(table: Table, q: Tensor, v: Tensor, time: Tensor, jit: Jit) -> tupl
     return q, v, (left.squeeze(-1) == 0).to(q.dtype).log()
 
 
-def glance(target: Target, q: Tensor, v: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor | float, Tensor]:
+def reflect(target: Target, q: Tensor, v: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor | float, Tensor]:
     """Skilling's (2012) reflection: from a step's end outside, reflect off the level set there and step again.
 
     If that ends outside too, or there are no normals, the walker turns back. The last result is what tuning counts

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchgeowalk.kernels.base import Info, Jit, Kernel, Noise, Tuning, eager, metropolis
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions.chords import line_chord
-from torchgeowalk.target import Geodesics, Shaped, State, Target
+from torchgeowalk.target import Geodesics, Preconditioned, State, Target
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Slice(Kernel):
     aim, gain = 0.85, 0.7
 
     def check(self, target: Target) -> None:
-        if not target.manifold.exact and (self.shaped is False or target.manifold.cover() is None):
+        if not target.manifold.exact and (self.shaped is False or target.manifold.parametrization() is None):
             raise ValueError(
                 f"{type(self).__name__} needs exact geodesics, which {target.manifold} lacks. "
                 f"Use kernels.Hamiltonian() or kernels.GeodesicWalk(), which correct for the integrator."
@@ -73,7 +73,7 @@ class HitAndRun(Slice):
     def bracket(self, target: Target, q: Tensor, v: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         chord = None
         if target.region is not None and not isinstance(target.level, Tensor):
-            lifted = isinstance(target.motion, Shaped)
+            lifted = isinstance(target.motion, Preconditioned)
             walls = target.region.walls() if lifted or not target.manifold.compact else None
             if walls:
                 chord = line_chord(walls[1] - q.flatten(3) @ walls[0].mT, v.flatten(3) @ walls[0].mT)

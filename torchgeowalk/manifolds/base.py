@@ -11,7 +11,7 @@ from torchgeowalk._geoopt import geoopt
 from torchgeowalk.randomness import Randomness
 
 if TYPE_CHECKING:
-    from torchgeowalk.manifolds.covers import Cover
+    from torchgeowalk.manifolds.parametrization import Parametrization
 
 
 class Manifold(geoopt.Manifold):
@@ -243,7 +243,7 @@ class Manifold(geoopt.Manifold):
         """A random representative of the same point, from standard normals ``(..., uniform_size)``."""
         return x
 
-    def cover(self) -> "Cover | None":
+    def parametrization(self) -> "Parametrization | None":
         """A group over this manifold, in which the shape of a target can be learned."""
         return None
 

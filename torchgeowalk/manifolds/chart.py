@@ -8,7 +8,7 @@ from torchgeowalk import checks
 from torchgeowalk.functions import Function, call, directional_derivative
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.manifolds.torus import wrap
 
 
@@ -125,8 +125,8 @@ class Chart(Manifold):
             columns += [(c * (2 * math.pi / period)).cos(), (c * (2 * math.pi / period)).sin()] if period else [c]
         return torch.stack(columns, -1)
 
-    def cover(self) -> Cover:
-        return _CoordinateCover(self)
+    def parametrization(self) -> Parametrization:
+        return _CoordinateParametrization(self)
 
 
 def integrate(manifold: Manifold, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
@@ -140,7 +140,7 @@ def integrate(manifold: Manifold, x: Tensor, v: Tensor, bound: float) -> tuple[T
     return x, v * steps
 
 
-class _CoordinateCover(Cover):
+class _CoordinateParametrization(Parametrization):
     def __init__(self, chart: Chart) -> None:
         super().__init__(chart, chart.dim, chart.dim)
         self.chart = chart

@@ -6,7 +6,7 @@ from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.parametrization import Parametrization
 
 
 class Euclidean(geoopt.Euclidean, Manifold):
@@ -32,5 +32,5 @@ class Euclidean(geoopt.Euclidean, Manifold):
     def assemble(self, free: Tensor, z: Tensor) -> Tensor:
         return self.unflatten(free)
 
-    def cover(self) -> Cover:
-        return Cover(self, self.dim, self.dim)
+    def parametrization(self) -> Parametrization:
+        return Parametrization(self, self.dim, self.dim)

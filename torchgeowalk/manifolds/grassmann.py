@@ -6,9 +6,9 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.manifolds.stiefel import frame_geodesic, frame_retract, frame_walk
-from torchgeowalk.manifolds.subspace_cover import SubspaceCover
+from torchgeowalk.manifolds.subspace_parametrization import SubspaceParametrization
 
 
 def projector_entries(x: Tensor) -> Tensor:
@@ -69,5 +69,5 @@ class Grassmann(Manifold):
     def regauge(self, x: Tensor, z: Tensor) -> Tensor:
         return x @ linalg.qr(self.unflatten(z)[..., : self.shape[1], :])[0]
 
-    def cover(self) -> Cover:
-        return SubspaceCover(self, *self.shape)
+    def parametrization(self) -> Parametrization:
+        return SubspaceParametrization(self, *self.shape)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import UNREACHED, Cover
+from torchgeowalk.manifolds.parametrization import UNREACHED, Parametrization
 
 
 def _skew(c: Tensor, n: int, weight: float) -> Tensor:
@@ -110,8 +110,8 @@ class MatrixGroup(Manifold):
     def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self.cast(torch.eye(self.n), dtype, device)
 
-    def cover(self) -> Cover:
-        return GroupCover(self)
+    def parametrization(self) -> Parametrization:
+        return GroupParametrization(self)
 
 
 def _reached(a: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ def _reached(a: Tensor) -> Tensor:
     return a.abs().amax((-1, -2)) < 1e3
 
 
-class GroupCover(Cover):
+class GroupParametrization(Parametrization):
     """The group itself. Offsets act through the Cayley map, whose inverse and Jacobian have closed forms."""
 
     def __init__(self, group: MatrixGroup) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover, FreeCover
+from torchgeowalk.manifolds.parametrization import FreeParametrization, Parametrization
 
 
 def _complete(space: Tensor) -> Tensor:
@@ -120,5 +120,5 @@ class Hyperbolic(Manifold):
     def features(self, x: Tensor) -> Tensor:
         return self.free(x)[0]
 
-    def cover(self) -> Cover:
-        return FreeCover(self)
+    def parametrization(self) -> Parametrization:
+        return FreeParametrization(self)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.randomness import Randomness
 
 
@@ -194,13 +194,13 @@ class Isometric(Manifold):
     def assemble(self, free: Tensor, z: Tensor) -> Tensor:
         return self.coordinates.down(self.base.assemble(free, z))
 
-    def cover(self) -> Cover | None:
-        cover = self.base.cover()
-        return cover and _IsometricCover(self, cover)
+    def parametrization(self) -> Parametrization | None:
+        parametrization = self.base.parametrization()
+        return parametrization and _IsometricParametrization(self, parametrization)
 
 
-class _IsometricCover(Cover):
-    def __init__(self, manifold: Isometric, base: Cover) -> None:
+class _IsometricParametrization(Parametrization):
+    def __init__(self, manifold: Isometric, base: Parametrization) -> None:
         super().__init__(manifold, base.size, base.dim)
         self.base, self.preferred = base, base.preferred
         for method in ("move", "glide", "offset", "log_jacobian", "components", "center"):

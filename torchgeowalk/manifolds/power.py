@@ -7,7 +7,7 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover, Pull
+from torchgeowalk.manifolds.parametrization import Parametrization, Pull
 from torchgeowalk.randomness import Randomness
 
 
@@ -150,15 +150,15 @@ class Power(Manifold):
     def assemble(self, free: Tensor, z: Tensor) -> Tensor:
         return self.base.assemble(self._split(free), self._split(z))
 
-    def cover(self) -> Cover | None:
-        cover = self.base.cover()
-        return cover and _PowerCover(self, cover)
+    def parametrization(self) -> Parametrization | None:
+        parametrization = self.base.parametrization()
+        return parametrization and _PowerParametrization(self, parametrization)
 
 
-class _PowerCover(Cover):
-    def __init__(self, power: Power, base: Cover) -> None:
+class _PowerParametrization(Parametrization):
+    def __init__(self, power: Power, base: Parametrization) -> None:
         super().__init__(power, power.k * base.size, power.k * base.dim)
-        self.power, self.base, self.k, self.preferred, self.order = power, base, power.k, base.preferred, base.order
+        self.power, self.base, self.k, self.preferred, self.variant = power, base, power.k, base.preferred, base.variant
 
     @property
     def unbounded(self) -> list[bool]:
@@ -178,11 +178,11 @@ class _PowerCover(Cover):
         x, energy, pull = self.base.linearize(self._split(q))
         return x, _total(energy, self.k), lambda slope: pull(slope).flatten(-2)
 
-    def order_for(self, x: Tensor, single: bool) -> Any:
-        return self.base.order_for(x.flatten(0, 1), single)
+    def best_variant(self, x: Tensor, single: bool) -> Any:
+        return self.base.best_variant(x.flatten(0, 1), single)
 
-    def in_order(self, order: Any) -> Cover:
-        return _PowerCover(self.power, self.base.in_order(order))
+    def with_variant(self, variant: Any) -> Parametrization:
+        return _PowerParametrization(self.power, self.base.with_variant(variant))
 
     def move(self, q: Tensor, c: Tensor) -> Tensor:
         return self.base.move(self._split(q), self._split(c)).flatten(-2)

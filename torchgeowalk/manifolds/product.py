@@ -7,7 +7,7 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover, Pull
+from torchgeowalk.manifolds.parametrization import Parametrization, Pull
 from torchgeowalk.manifolds.power import combine_facts
 from torchgeowalk.randomness import Randomness
 
@@ -166,64 +166,91 @@ class Product(Manifold):
         )
         return self._join([part.assemble(coordinates, noise) for part, coordinates, noise in shares])
 
-    def cover(self) -> Cover | None:
-        covers = [cover for part in self.parts if (cover := part.cover())]
-        return _ProductCover(self, covers) if len(covers) == len(self.parts) else None
+    def parametrization(self) -> Parametrization | None:
+        parametrizations = [parametrization for part in self.parts if (parametrization := part.parametrization())]
+        return _ProductParametrization(self, parametrizations) if len(parametrizations) == len(self.parts) else None
 
 
-class _ProductCover(Cover):
-    def __init__(self, product: Product, covers: list[Cover]) -> None:
-        self.sizes, self.dims = [cover.size for cover in covers], [cover.dim for cover in covers]
+class _ProductParametrization(Parametrization):
+    def __init__(self, product: Product, parametrizations: list[Parametrization]) -> None:
+        self.sizes, self.dims = (
+            [parametrization.size for parametrization in parametrizations],
+            [parametrization.dim for parametrization in parametrizations],
+        )
         super().__init__(product, sum(self.sizes), sum(self.dims))
-        self.product, self.covers = product, covers  # preferred even where a factor's is not: units differ by factor
-        self.order = tuple(cover.order for cover in covers)
+        self.product, self.parametrizations = (
+            product,
+            parametrizations,
+        )  # preferred even where a factor's is not: units differ by factor
+        self.variant = tuple(parametrization.variant for parametrization in parametrizations)
 
     @property
     def unbounded(self) -> list[bool]:
-        return [flag for cover in self.covers for flag in cover.unbounded]
+        return [flag for parametrization in self.parametrizations for flag in parametrization.unbounded]
 
     def _shares(self, *tensors: tuple[Tensor, list[int]]) -> Iterator[Any]:
-        return zip(self.covers, *[tensor.split(sizes, -1) for tensor, sizes in tensors], strict=True)
+        return zip(self.parametrizations, *[tensor.split(sizes, -1) for tensor, sizes in tensors], strict=True)
 
     def lift(self, x: Tensor, random: Randomness) -> Tensor:
         points = self.product.unpack(x)
-        return torch.cat([cover.lift(point, random) for cover, point in zip(self.covers, points, strict=True)], -1)
+        return torch.cat(
+            [
+                parametrization.lift(point, random)
+                for parametrization, point in zip(self.parametrizations, points, strict=True)
+            ],
+            -1,
+        )
 
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
-        points, energies = zip(*[cover.lower(part) for cover, part in self._shares((q, self.sizes))], strict=True)
+        points, energies = zip(
+            *[parametrization.lower(part) for parametrization, part in self._shares((q, self.sizes))], strict=True
+        )
         return self.product._join(points), sum(energies)
 
     def linearize(self, q: Tensor) -> tuple[Tensor, Tensor | float, Pull]:
-        parts = [cover.linearize(part) for cover, part in self._shares((q, self.sizes))]
+        parts = [parametrization.linearize(part) for parametrization, part in self._shares((q, self.sizes))]
 
         def pull(slope: Tensor) -> Tensor:
             return torch.cat([part[2](own) for part, own in zip(parts, self.product.unpack(slope), strict=True)], -1)
 
         return self.product._join([part[0] for part in parts]), sum(part[1] for part in parts), pull
 
-    def order_for(self, x: Tensor, single: bool) -> Any:
+    def best_variant(self, x: Tensor, single: bool) -> Any:
         points = self.product.unpack(x)
-        return tuple(cover.order_for(point, single) for cover, point in zip(self.covers, points, strict=True))
+        return tuple(
+            parametrization.best_variant(point, single)
+            for parametrization, point in zip(self.parametrizations, points, strict=True)
+        )
 
-    def in_order(self, order: Any) -> Cover:
-        return _ProductCover(self.product, [cover.in_order(own) for cover, own in zip(self.covers, order, strict=True)])
+    def with_variant(self, variant: Any) -> Parametrization:
+        return _ProductParametrization(
+            self.product,
+            [
+                parametrization.with_variant(own)
+                for parametrization, own in zip(self.parametrizations, variant, strict=True)
+            ],
+        )
 
     def move(self, q: Tensor, c: Tensor) -> Tensor:
-        return torch.cat([cover.move(a, b) for cover, a, b in self._shares((q, self.sizes), (c, self.dims))], -1)
+        return torch.cat(
+            [parametrization.move(a, b) for parametrization, a, b in self._shares((q, self.sizes), (c, self.dims))], -1
+        )
 
     def glide(self, q: Tensor, c: Tensor) -> Tensor:
-        return torch.cat([cover.glide(a, b) for cover, a, b in self._shares((q, self.sizes), (c, self.dims))], -1)
+        return torch.cat(
+            [parametrization.glide(a, b) for parametrization, a, b in self._shares((q, self.sizes), (c, self.dims))], -1
+        )
 
     def offset(self, start: Tensor, q: Tensor) -> Tensor:
         shares = self._shares((start, self.sizes), (q, self.sizes))
-        return torch.cat([cover.offset(a, b) for cover, a, b in shares], -1)
+        return torch.cat([parametrization.offset(a, b) for parametrization, a, b in shares], -1)
 
     def log_jacobian(self, c: Tensor) -> Tensor | float:
-        return sum(cover.log_jacobian(part) for cover, part in self._shares((c, self.dims)))
+        return sum(parametrization.log_jacobian(part) for parametrization, part in self._shares((c, self.dims)))
 
     def components(self, q: Tensor, gradient: Tensor) -> Tensor:
         shares = self._shares((q, self.sizes), (gradient, self.sizes))
-        return torch.cat([cover.components(a, b) for cover, a, b in shares], -1)
+        return torch.cat([parametrization.components(a, b) for parametrization, a, b in shares], -1)
 
     def center(self, q: Tensor) -> Tensor:
-        return torch.cat([cover.center(part) for cover, part in self._shares((q, self.sizes))], -1)
+        return torch.cat([parametrization.center(part) for parametrization, part in self._shares((q, self.sizes))], -1)

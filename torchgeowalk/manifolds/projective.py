@@ -6,10 +6,10 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover
 from torchgeowalk.manifolds.grassmann import projector_entries
+from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.manifolds.sphere import great_circle
-from torchgeowalk.manifolds.subspace_cover import SubspaceCover
+from torchgeowalk.manifolds.subspace_parametrization import SubspaceParametrization
 
 
 class ComplexProjective(Manifold):
@@ -57,5 +57,5 @@ class ComplexProjective(Manifold):
     def regauge(self, x: Tensor, z: Tensor) -> Tensor:
         return x * self.unflatten(z)[..., :1].sgn()
 
-    def cover(self) -> Cover:
-        return SubspaceCover(self, self.shape[0], 1)
+    def parametrization(self) -> Parametrization:
+        return SubspaceParametrization(self, self.shape[0], 1)

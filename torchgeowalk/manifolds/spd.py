@@ -7,7 +7,7 @@ from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover, FreeCover
+from torchgeowalk.manifolds.parametrization import FreeParametrization, Parametrization
 
 
 def _whiten(factor: Tensor, v: Tensor) -> Tensor:
@@ -134,5 +134,5 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
     def features(self, x: Tensor) -> Tensor:
         return self.free(x)[0]
 
-    def cover(self) -> Cover:
-        return FreeCover(self)
+    def parametrization(self) -> Parametrization:
+        return FreeParametrization(self)

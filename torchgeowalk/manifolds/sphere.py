@@ -7,8 +7,8 @@ from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover
-from torchgeowalk.manifolds.frame_cover import FrameCover
+from torchgeowalk.manifolds.frame_parametrization import FrameParametrization
+from torchgeowalk.manifolds.parametrization import Parametrization
 
 
 def great_circle(x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,5 +73,5 @@ class Sphere(geoopt.Sphere, Manifold):
     def uniform(self, z: Tensor) -> Tensor:
         return z / linalg.norm(z)
 
-    def cover(self) -> Cover:
-        return FrameCover(self, self.shape[0], 1)
+    def parametrization(self) -> Parametrization:
+        return FrameParametrization(self, self.shape[0], 1)

@@ -8,9 +8,9 @@ from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover
-from torchgeowalk.manifolds.frame_cover import FrameCover
+from torchgeowalk.manifolds.frame_parametrization import FrameParametrization
 from torchgeowalk.manifolds.orthogonal import Orthogonal
+from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.manifolds.sphere import angle, heading
 
 
@@ -98,8 +98,8 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
     def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.eye(*self.shape, dtype=dtype, device=device)
 
-    def cover(self) -> Cover:
-        return FrameCover(self, *self.shape)
+    def parametrization(self) -> Parametrization:
+        return FrameParametrization(self, *self.shape)
 
 
 Stiefel.register(Orthogonal)

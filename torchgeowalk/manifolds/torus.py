@@ -6,7 +6,7 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.parametrization import Parametrization
 
 
 def wrap(x: Tensor, period: Tensor | float = 2 * math.pi) -> Tensor:
@@ -52,11 +52,11 @@ class Torus(Manifold):
     def features(self, x: Tensor) -> Tensor:
         return torch.cat([x.cos(), x.sin()], -1)
 
-    def cover(self) -> Cover:
-        return _AngleCover(self, self.dim, self.dim)
+    def parametrization(self) -> Parametrization:
+        return _AngleParametrization(self, self.dim, self.dim)
 
 
-class _AngleCover(Cover):
+class _AngleParametrization(Parametrization):
     def move(self, q: Tensor, c: Tensor) -> Tensor:
         return wrap(q + c)
 

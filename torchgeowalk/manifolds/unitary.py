@@ -6,9 +6,9 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
-from torchgeowalk.manifolds.covers import Cover
-from torchgeowalk.manifolds.group import GroupCover, MatrixGroup
+from torchgeowalk.manifolds.group import GroupParametrization, MatrixGroup
 from torchgeowalk.manifolds.orthogonal import scale_last_column
+from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.randomness import Randomness
 
 
@@ -80,36 +80,36 @@ class SpecialUnitary(Unitary):
         angles = self.eigenangles(1 + torch.linalg.eigvals(x.mH @ (y - x)))
         return self._kept(math.sqrt(self.weight) * linalg.norm(angles).squeeze(-1), keepdim)
 
-    def cover(self) -> Cover:
-        return _PhaseCover(self)
+    def parametrization(self) -> Parametrization:
+        return _PhaseParametrization(self)
 
 
-class _PhaseCover(GroupCover):
+class _PhaseParametrization(GroupParametrization):
     """U(n), because the Cayley map does not keep the determinant.
 
-    Its phase is uniform or, over a narrow law, which would become a ring, Gaussian with the deviation ``order``.
+    Its phase is uniform or, over a narrow law, which would become a ring, Gaussian with the deviation ``variant``.
     """
 
-    def __init__(self, special: SpecialUnitary, order: float | None = None) -> None:
+    def __init__(self, special: SpecialUnitary, variant: float | None = None) -> None:
         super().__init__(Unitary(special.n))
-        self.manifold, self.special, self.order, self.preferred = special, special, order, order is not None
+        self.manifold, self.special, self.variant, self.preferred = special, special, variant, variant is not None
         self.constant = (self.group.log_volume or 0.0) - (special.log_volume or 0.0)
 
     def lift(self, x: Tensor, random: Randomness) -> Tensor:
         size = x.shape[:-2]
-        phase = self.order * random.normal(*size) if self.order else 2 * math.pi * random.uniform(*size)
+        phase = self.variant * random.normal(*size) if self.variant else 2 * math.pi * random.uniform(*size)
         return self.group.flatten(scale_last_column(x, torch.exp(1j * phase)))
 
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
         x = self.group.unflatten(q)
         determinant, energy = torch.linalg.det(x), self.constant
-        if self.order:
-            energy += math.log(self.order / math.sqrt(2 * math.pi)) + 0.5 * (determinant.angle() / self.order) ** 2
+        if self.variant:
+            energy += math.log(self.variant / math.sqrt(2 * math.pi)) + 0.5 * (determinant.angle() / self.variant) ** 2
         return scale_last_column(x, determinant.sgn().conj()), energy
 
-    def order_for(self, x: Tensor, single: bool) -> Any:
+    def best_variant(self, x: Tensor, single: bool) -> Any:
         spread = math.sqrt(float(self.group.flatten(x).var(0).sum()) / self.special.dim)
         return spread if single and 0 < spread < 0.35 else None  # so that no draw of the phase wraps around
 
-    def in_order(self, order: Any) -> Cover:
-        return _PhaseCover(self.special, order)
+    def with_variant(self, variant: Any) -> Parametrization:
+        return _PhaseParametrization(self.special, variant)

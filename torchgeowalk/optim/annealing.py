@@ -11,18 +11,18 @@ from torch.optim.optimizer import ParamsT
 
 from torchgeowalk import checks
 from torchgeowalk.engine import Engine
-from torchgeowalk.memory import require_memory
-from torchgeowalk.observers.tensorboard import Writer
 from torchgeowalk.optim.base import AnnealingOptimizer, FullPrecision, moved
 from torchgeowalk.optim.closure import Findings, Skip, Trial
 from torchgeowalk.optim.joint import Joint
 from torchgeowalk.optim.stages import Outcome, Stage, default_population
 from torchgeowalk.randomness import Randomness
-from torchgeowalk.report import Report
+from torchgeowalk.runtime.memory import require_memory
+from torchgeowalk.runtime.ranks import Ranks
+from torchgeowalk.runtime.report import Report
+from torchgeowalk.runtime.tensorboard import Writer
 from torchgeowalk.schedules import Schedule
 from torchgeowalk.search import Objective
 from torchgeowalk.target import Geodesics, Target
-from torchgeowalk.team import Team
 
 
 class GeodesicAnnealing(AnnealingOptimizer):
@@ -58,7 +58,7 @@ class GeodesicAnnealing(AnnealingOptimizer):
     """
 
     _kind = "GeodesicAnnealing"
-    _team = Team(None)  # what a copy gets, since a process group cannot be copied
+    _team = Ranks(None)  # what a copy gets, since a process group cannot be copied
     _copied = (*AnnealingOptimizer._copied, "walkers", "vectorize")
 
     def __init__(
@@ -79,7 +79,7 @@ class GeodesicAnnealing(AnnealingOptimizer):
             raise TypeError(f"vectorize must be True or False, got {vectorize!r}.")
         self.walkers = None if walkers is None else max(checks.count("walkers", walkers, 2), 4)
         self.vectorize = vectorize
-        self._team = Team(process_group)
+        self._team = Ranks(process_group)
         super().__init__(params, {"lr": lr}, schedule, total_steps, seed, writer, distributed and process_group is None)
         self.run["evaluations"] = 0
         self._trainable()

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchgeowalk import checks
-from torchgeowalk.observers.tensorboard import TensorBoardLog, Writer
 from torchgeowalk.optim.parameters import Slot, slots_of
 from torchgeowalk.randomness import Randomness
-from torchgeowalk.report import Report
+from torchgeowalk.runtime.report import Report
+from torchgeowalk.runtime.tensorboard import TensorBoardLog, Writer
 from torchgeowalk.schedules import Fixed, Schedule
 
 #: The version of ``state_dict()[KEY]``.

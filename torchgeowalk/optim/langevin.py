@@ -11,12 +11,12 @@ from torch.linalg import vector_norm
 from torch.optim.optimizer import ParamsT
 
 from torchgeowalk import checks
-from torchgeowalk.observers.tensorboard import Writer
 from torchgeowalk.optim.base import AnnealingOptimizer, FullPrecision
 from torchgeowalk.optim.parameters import Slot, working
 from torchgeowalk.optim.steppers import Stepper, stepper_for
 from torchgeowalk.randomness import Randomness
-from torchgeowalk.report import Report
+from torchgeowalk.runtime.report import Report
+from torchgeowalk.runtime.tensorboard import Writer
 from torchgeowalk.schedules import Schedule
 
 #: The default temperature starts at this times |gradient| / dimension.

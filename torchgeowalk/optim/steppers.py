@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from torchgeowalk.kernels.reflection import glance
+from torchgeowalk.kernels.reflection import reflect
 from torchgeowalk.manifolds import Euclidean, Grassmann, Manifold, Power, SpecialOrthogonal, Sphere, Stiefel
 from torchgeowalk.manifolds.isometric import Isometric, Stereographic
 from torchgeowalk.regions import Region
@@ -132,7 +132,7 @@ class Confined(Stepper):
     def advance(self, x: Tensor, v: Tensor, bound: float) -> None:
         one = x.real.new_ones(())
         region = self.region.prepared(one.dtype, one.device, None)
-        y, w = glance(Target(self.manifold, region, None, False, None, Geodesics(self.manifold), one), x, v, one)[:2]
+        y, w = reflect(Target(self.manifold, region, None, False, None, Geodesics(self.manifold), one), x, v, one)[:2]
         v.copy_(w)
         x.copy_(y)
 

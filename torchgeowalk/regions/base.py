@@ -85,7 +85,7 @@ class Region:
         return []
 
     def walls(self) -> tuple[Tensor, Tensor] | None:
-        """``A`` and ``b``, if the region is ``A q <= b`` in the flat cover of its manifold."""
+        """``A`` and ``b``, if the region is ``A q <= b`` in the flat parametrization of its manifold."""
         return None
 
     def chord(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -17,14 +17,14 @@ from torchgeowalk.gradients.score import Score
 from torchgeowalk.sampling.chains import Chains
 from torchgeowalk.sampling.diagnostics import Diagnosis, diagnose
 from torchgeowalk.sampling.results import Samples
-from torchgeowalk.target import Shaped
+from torchgeowalk.target import Preconditioned
 
 
 def _describe(population: Population) -> str:
     tuning = f"step {float(population.tuning['step'].median()):.3g}"
     tuning += f", {population.tuning['leaps']} leaps" if "leaps" in population.tuning else ""
-    tuning += ", shaped" if isinstance(population.target.motion, Shaped) else ""
-    return " + ".join([f"{type(population.kernel).__name__}({tuning})", *map(repr, population.crossings)])
+    tuning += ", shaped" if isinstance(population.target.motion, Preconditioned) else ""
+    return " + ".join([f"{type(population.kernel).__name__}({tuning})", *map(repr, population.global_moves)])
 
 
 def _samples(call: Call, points: Tensor, energies: Tensor, doubts: list[verdict.Doubt], **more: Any) -> Samples:

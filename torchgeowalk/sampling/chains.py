@@ -9,7 +9,7 @@ from torch import Tensor
 from torchgeowalk.engine import Engine
 from torchgeowalk.engine.engine import FUSED
 from torchgeowalk.engine.mixing import report
-from torchgeowalk.memory import memory_of
+from torchgeowalk.runtime.memory import memory_of
 from torchgeowalk.sampling.diagnostics import Diagnosis, diagnose
 from torchgeowalk.sampling.warm_up import WarmUp
 from torchgeowalk.verdict import Doubt, doubts

@@ -15,12 +15,12 @@ from torchgeowalk.engine.choice import tune_step
 from torchgeowalk.engine.mixing import advance
 from torchgeowalk.engine.probes import has_gradient
 from torchgeowalk.engine.start import scatter
-from torchgeowalk.kernels.crossings import Jump
+from torchgeowalk.kernels.global_moves import MixtureProposal
 from torchgeowalk.manifolds import SpecialUnitary
 from torchgeowalk.sampling.scouts import scouts
 from torchgeowalk.search.descent import descend
 from torchgeowalk.search.footholds import find_footholds, wander
-from torchgeowalk.target import Mixture, Shaped, Target
+from torchgeowalk.target import Mixture, Preconditioned, Target
 
 MOST_MODES = 32
 
@@ -98,15 +98,17 @@ def _is_sloped(engine: Engine, population: Population) -> bool:
 
 def _joined(engine: Engine, target: Target, peak: Tensor, x: Tensor, energies: Tensor) -> Tensor:
     """Whether the way from ``peak`` to each of the higher points ``x (problems, n, *shape)`` crosses no ridge."""
-    manifold, cover, peak, x = target.manifold, target.cover, peak.expand_as(x)[:, None], x[:, None]
-    assert cover is not None
+    manifold, parametrization, peak, x = target.manifold, target.parametrization, peak.expand_as(x)[:, None], x[:, None]
+    assert parametrization is not None
     shares = energies.new_tensor([0.15, 0.35, 0.5, 0.75], dtype=target.beta.dtype).view(4, 1)
     # Where lifts have a basis or a phase at random, a line between two of them would stray.
     if manifold.has_distance and (manifold.quotient or isinstance(manifold, SpecialUnitary)):
         way = manifold.expmap(peak, manifold.per_point(shares) * manifold.logmap(peak, x))
     else:
-        start, end = cover.lift(peak, engine.random), cover.lift(x, engine.random)
-        way = cover.lower(cover.move(start.expand(-1, 4, -1, -1), shares.unsqueeze(-1) * cover.offset(start, end)))[0]
+        start, end = parametrization.lift(peak, engine.random), parametrization.lift(x, engine.random)
+        way = parametrization.lower(
+            parametrization.move(start.expand(-1, 4, -1, -1), shares.unsqueeze(-1) * parametrization.offset(start, end))
+        )[0]
     heights = engine.evaluate(target, way, fallback=x.expand_as(way)).energy
     return heights.amax(1) <= energies + 2
 
@@ -120,9 +122,9 @@ class Modes:
     #: The log density under its Gaussian that nine in ten of a mode's own walkers exceed.
     floors: Tensor
 
-    def jump(self) -> Jump:
+    def jump(self) -> MixtureProposal:
         keep = self.shares > 1e-7
-        return Jump(self.gaussians.merged(keep, (0.8 * self.shares[keep] + 0.2 / keep.sum()).log()))
+        return MixtureProposal(self.gaussians.merged(keep, (0.8 * self.shares[keep] + 0.2 / keep.sum()).log()))
 
     def starved(self, q: Tensor) -> int:
         """How many modes hold far fewer of the positions ``(n, size)`` than their share."""
@@ -133,9 +135,9 @@ class Modes:
 def fit_modes(engine: Engine, population: Population, modes: Tensor) -> Modes:
     """Sample around each of the points ``(k, *shape)`` for a short while, and fit what is found."""
     target = population.target
-    assert isinstance(target.motion, Shaped)
-    cover, k, before = target.motion.cover, len(modes), engine.evaluations
-    walkers = max(4 * cover.dim, min(max(128, cover.dim**2 // 2), 8192 // k))
+    assert isinstance(target.motion, Preconditioned)
+    parametrization, k, before = target.motion.parametrization, len(modes), engine.evaluations
+    walkers = max(4 * parametrization.dim, min(max(128, parametrization.dim**2 // 2), 8192 // k))
     # Each mode is a problem of its own, with its own tuning.
     target = target.but(beta=target.beta.expand(k, 1, 1))
     x = scatter(engine, target.plain(), modes[:, None, None].expand(k, 1, walkers, *modes.shape[1:]))
@@ -146,9 +148,11 @@ def fit_modes(engine: Engine, population: Population, modes: Tensor) -> Modes:
         advance(engine, local)
         positions.append(local.state.position[:, 0])
     q = torch.cat(positions[3:], 1)
-    gaussians = Mixture.fit(cover, q)
+    gaussians = Mixture.fit(parametrization, q)
     # Each mode's mass, by importance sampling from its Gaussian.
-    trial, direct = gaussians.draw(engine.random.normal(k, 1, 256, cover.dim), engine.random.uniform(k, 1, 256))
+    trial, direct = gaussians.draw(
+        engine.random.normal(k, 1, 256, parametrization.dim), engine.random.uniform(k, 1, 256)
+    )
     potential = local.target.potential(engine.evaluate(local.target, trial, local.state.point[:, :, :1]))
     log_weights = torch.where(direct, -potential - gaussians.log_density(trial), -math.inf)
     engine.evaluations += (k - 1) * (engine.evaluations - before)  # it counted one mode's

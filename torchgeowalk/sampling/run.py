@@ -9,7 +9,7 @@ from torchgeowalk import verdict
 from torchgeowalk.calls import Call
 from torchgeowalk.engine.population import ISLANDS
 from torchgeowalk.kernels import Kernel
-from torchgeowalk.memory import require_memory
+from torchgeowalk.runtime.memory import require_memory
 from torchgeowalk.sampling.assembly import from_chains, from_exact_draws
 from torchgeowalk.sampling.chains import Chains
 from torchgeowalk.sampling.diagnostics import Diagnosis

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.engine import Engine
-from torchgeowalk.engine.compiler import any_count
+from torchgeowalk.runtime.compiler import any_count
 from torchgeowalk.search.footprint import Footprint
 from torchgeowalk.target import Geodesics, Target
 

@@ -1,7 +1,7 @@
 """What walkers explore: a space, an energy, and a way to move."""
 
 from torchgeowalk.target.mixture import Mixture
-from torchgeowalk.target.motion import Geodesics, Motion, Shaped, fit_shape, spread_over
+from torchgeowalk.target.motion import Geodesics, Motion, Preconditioned, fit_preconditioner, spread_over
 from torchgeowalk.target.reference import FittedReference, Reference
 from torchgeowalk.target.target import HOT, State, Target
 
@@ -11,10 +11,10 @@ __all__ = [
     "Geodesics",
     "Mixture",
     "Motion",
+    "Preconditioned",
     "Reference",
-    "Shaped",
     "State",
     "Target",
-    "fit_shape",
+    "fit_preconditioner",
     "spread_over",
 ]

@@ -1,4 +1,4 @@
-"""Gaussian mixtures in a cover, fitted to walkers: a proposal between modes, and a reference for normalising."""
+"""Gaussian mixtures in a parametrization, fitted to walkers: a proposal between modes, and a reference for normalising."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.target.motion import tamed
 
 
@@ -14,7 +14,7 @@ from torchgeowalk.target.motion import tamed
 class Mixture:
     """For each problem, ``k`` Gaussians in the offsets from their centres."""
 
-    cover: Cover
+    parametrization: Parametrization
     #: ``(problems, k, size)``, lower triangular ``(problems, k, dim, dim)`` and its inverse, and ``(problems, k)``.
     centers: Tensor
     roots: Tensor
@@ -22,10 +22,10 @@ class Mixture:
     log_weights: Tensor
 
     @staticmethod
-    def fit(cover: Cover, q: Tensor) -> "Mixture":
+    def fit(parametrization: Parametrization, q: Tensor) -> "Mixture":
         """One Gaussian for each problem's positions ``(problems, n, size)``."""
-        centers = cover.center(q)
-        offsets = tamed(cover.offset(centers, q))
+        centers = parametrization.center(q)
+        offsets = tamed(parametrization.offset(centers, q))
         n, dim = offsets.shape[-2:]
         covariance = offsets.mT @ offsets / n
         variances = covariance.diagonal(dim1=-2, dim2=-1)
@@ -33,12 +33,14 @@ class Mixture:
         lean = 1e-9 if n > 4 * dim else 0.8
         covariance = (1 - lean) * covariance + torch.diag_embed(lean * variances + 1e-60)
         roots = torch.linalg.cholesky((1 + 1 / dim) * covariance).unsqueeze(1)
-        return Mixture(cover, centers, roots.to(q.dtype), torch.linalg.inv(roots).to(q.dtype), q.new_zeros(len(q), 1))
+        return Mixture(
+            parametrization, centers, roots.to(q.dtype), torch.linalg.inv(roots).to(q.dtype), q.new_zeros(len(q), 1)
+        )
 
     def merged(self, chosen: Tensor, log_weights: Tensor) -> "Mixture":
         """One problem's mixture, of the ``chosen`` problems' Gaussians."""
         parts = (part[chosen].transpose(0, 1) for part in (self.centers, self.roots, self.inverse_roots))
-        return Mixture(self.cover, *parts, log_weights.unsqueeze(0))  # type: ignore[call-arg]
+        return Mixture(self.parametrization, *parts, log_weights.unsqueeze(0))  # type: ignore[call-arg]
 
     def mirrored(self) -> "Mixture":
         """With each Gaussian at ``-center`` too."""
@@ -46,7 +48,7 @@ class Mixture:
             torch.cat([p, p], 1) for p in (self.roots, self.inverse_roots, self.log_weights)
         )
         centers = torch.cat([self.centers, -self.centers], 1)
-        return Mixture(self.cover, centers, roots, inverse_roots, log_weights - math.log(2))
+        return Mixture(self.parametrization, centers, roots, inverse_roots, log_weights - math.log(2))
 
     def scaled(self, factor: Tensor) -> "Mixture":
         """``factor`` is ``(problems,)``."""
@@ -55,16 +57,16 @@ class Mixture:
 
     def log_density(self, q: Tensor) -> Tensor:
         """Against ``dq``, at positions ``(problems, ..., size)``."""
-        offsets = self.cover.offset(self.centers.unsqueeze(2), q.flatten(1, -2).unsqueeze(1))
+        offsets = self.parametrization.offset(self.centers.unsqueeze(2), q.flatten(1, -2).unsqueeze(1))
         heights = self.log_weights - self.roots.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        squares = (offsets @ self.inverse_roots.mT).square().sum(-1) + self.cover.dim * math.log(2 * math.pi)
-        parts = heights.unsqueeze(-1) - 0.5 * squares - self.cover.log_jacobian(offsets)
+        squares = (offsets @ self.inverse_roots.mT).square().sum(-1) + self.parametrization.dim * math.log(2 * math.pi)
+        parts = heights.unsqueeze(-1) - 0.5 * squares - self.parametrization.log_jacobian(offsets)
         return parts.nan_to_num(-1e30, -1e30, -1e30).logsumexp(1).view(q.shape[:-1])
 
     def draw(self, z: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-        """Positions from noise ``(problems, ..., dim)``, and a mask without those that wrapped around the cover."""
+        """Positions from noise ``(problems, ..., dim)``, and a mask without those that wrapped around the parametrization."""
         pick = (uniform.flatten(1).unsqueeze(-1) > self.log_weights.exp().cumsum(-1)[:, None, :-1]).sum(-1)
         offsets = (z.flatten(1, -2).unsqueeze(1) @ self.roots.mT).take_along_dim(pick[:, None, :, None], 1)[:, 0]
-        q = self.cover.move(self.centers.take_along_dim(pick.unsqueeze(-1), 1), offsets)
-        direct = (torch.zeros_like(q[..., 0]) + self.cover.log_jacobian(offsets)) > -math.inf
+        q = self.parametrization.move(self.centers.take_along_dim(pick.unsqueeze(-1), 1), offsets)
+        direct = (torch.zeros_like(q[..., 0]) + self.parametrization.log_jacobian(offsets)) > -math.inf
         return q.view(*uniform.shape, -1), direct.view(uniform.shape)

@@ -1,4 +1,4 @@
-"""How walkers move: along the manifold's own geodesics, or along a cover's with a learned shape.
+"""How walkers move: along the manifold's own geodesics, or along a parametrization's with a learned shape.
 
 Kernels are written once against this interface. Leading axes are ``(problems, islands, walkers)``.
 """
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.manifolds import Manifold
-from torchgeowalk.manifolds.covers import UNREACHED, Cover, Pull
+from torchgeowalk.manifolds.parametrization import UNREACHED, Parametrization, Pull
 from torchgeowalk.randomness import Randomness
 
 
@@ -85,33 +85,33 @@ def _apply(matrix: Tensor, v: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Shaped:
-    """Positions lie in a cover, and velocities have the covariance ``root @ root.mT``, one for each problem."""
+class Preconditioned:
+    """Positions lie in a parametrization, and velocities have the covariance ``root @ root.mT``, one for each problem."""
 
-    cover: Cover
+    parametrization: Parametrization
     root: Tensor
     inverse_root: Tensor
     covariance: Tensor
     longest_step = 5.0
 
     @staticmethod
-    def round(cover: Cover, scale: Tensor) -> "Shaped":
+    def round(parametrization: Parametrization, scale: Tensor) -> "Preconditioned":
         """With one scale ``(problems,)`` for all directions."""
-        root = scale.unsqueeze(-1).repeat(1, cover.dim)
-        return Shaped(cover, root, 1 / root, root * root)
+        root = scale.unsqueeze(-1).repeat(1, parametrization.dim)
+        return Preconditioned(parametrization, root, 1 / root, root * root)
 
     @property
     def noise_size(self) -> int:
-        return self.cover.dim
+        return self.parametrization.dim
 
     def lift(self, x: Tensor, random: Randomness) -> Tensor:
-        return self.cover.lift(x, random)
+        return self.parametrization.lift(x, random)
 
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
-        return self.cover.lower(q)
+        return self.parametrization.lower(q)
 
     def linearize(self, q: Tensor) -> tuple[Tensor, Tensor | float, Pull]:
-        return self.cover.linearize(q)
+        return self.parametrization.linearize(q)
 
     def velocity(self, q: Tensor, z: Tensor) -> Tensor:
         return _apply(self.root, z)
@@ -121,7 +121,7 @@ class Shaped:
         return 0.5 * (z * z).sum(-1)
 
     def force(self, q: Tensor, gradient: Tensor) -> Tensor:
-        return self.cover.components(q, gradient)
+        return self.parametrization.components(q, gradient)
 
     def sharp(self, force: Tensor) -> Tensor:
         return _apply(self.covariance, force)
@@ -130,16 +130,16 @@ class Shaped:
         return (force * v).sum(-1)
 
     def flow(self, q: Tensor, v: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor | float]:
-        return self.cover.move(q, time.unsqueeze(-1) * v), v, 0.0
+        return self.parametrization.move(q, time.unsqueeze(-1) * v), v, 0.0
 
     def walk(self, q: Tensor, z: Tensor, step: Tensor) -> tuple[Tensor, Tensor | float]:
         return self.flow(q, self.velocity(q, z), step)[0], 0.0
 
     def glide(self, q: Tensor, z: Tensor, v: Tensor, time: Tensor) -> Tensor:
-        return self.cover.glide(q, time.unsqueeze(-1) * v)
+        return self.parametrization.glide(q, time.unsqueeze(-1) * v)
 
 
-Motion = Geodesics | Shaped
+Motion = Geodesics | Preconditioned
 
 
 def tamed(rows: Tensor) -> Tensor:
@@ -152,7 +152,7 @@ def tamed(rows: Tensor) -> Tensor:
     return (rows * torch.where((lengths > limit) & (limit > 0), limit / lengths, 1)).double()
 
 
-def fit_shape(motion: Shaped, offsets: Tensor, forces: Tensor | None) -> Shaped:
+def fit_preconditioner(motion: Preconditioned, offsets: Tensor, forces: Tensor | None) -> Preconditioned:
     """The shape of a population, from its offsets from a centre and its forces, both ``(problems, n, m)``.
 
     For a Gaussian, the forces' second moment and the inverse of the offsets' are both the precision. Walls show only
@@ -182,4 +182,4 @@ def fit_shape(motion: Shaped, offsets: Tensor, forces: Tensor | None) -> Shaped:
             root = scale.unsqueeze(-1) * vectors * lengths
             parts = [root, (vectors / lengths / scale.unsqueeze(-1)).mT, root @ root.mT]
     parts = [part.to(motion.root.dtype).contiguous() for part in parts]
-    return Shaped(motion.cover, *parts) if all(part.isfinite().all() for part in parts) else motion
+    return Preconditioned(motion.parametrization, *parts) if all(part.isfinite().all() for part in parts) else motion

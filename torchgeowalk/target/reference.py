@@ -65,10 +65,12 @@ class FittedReference:
 
     def draw(self, random: Randomness, *size: int) -> tuple[Tensor, Tensor]:
         """Positions, and a mask of those that count."""
-        cover = self.mixture.cover
-        q, direct = self.mixture.draw(random.normal(*size, cover.dim), random.uniform(*size))
+        parametrization = self.mixture.parametrization
+        q, direct = self.mixture.draw(random.normal(*size, parametrization.dim), random.uniform(*size))
         broad = random.uniform(*size) < 0.1
-        return torch.where(broad.unsqueeze(-1), cover.lift(self.broad.draw(random, *size), random), q), direct | broad
+        return torch.where(
+            broad.unsqueeze(-1), parametrization.lift(self.broad.draw(random, *size), random), q
+        ), direct | broad
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchgeowalk.functions import Function, call, value_and_gradient
 from torchgeowalk.manifolds import Manifold, linalg
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.regions import Region
 from torchgeowalk.target.motion import Geodesics, Motion, spread_over
 from torchgeowalk.target.reference import FittedReference, Reference, Unnormalised
@@ -24,7 +24,7 @@ class State(NamedTuple):
     #: ``-inf`` marks a log_prob of NaN or +inf. Every filter accepts that and none leaves it, so the walker is the
     #: evidence when the engine next looks.
     energy: Tensor
-    #: The point under a position in a cover, and the cover's own energy.
+    #: The point under a position in a parametrization, and the parametrization's own energy.
     lowered: Tensor | None = None
     base: Tensor | None = None
     reference: Tensor | None = None
@@ -70,9 +70,9 @@ class Target:
         return len(self.beta)
 
     @property
-    def cover(self) -> Cover | None:
+    def parametrization(self) -> Parametrization | None:
         """The one in use, or else the manifold's."""
-        return self.manifold.cover() if isinstance(self.motion, Geodesics) else self.motion.cover
+        return self.manifold.parametrization() if isinstance(self.motion, Geodesics) else self.motion.parametrization
 
     def but(self, **changes: Any) -> "Target":
         return replace(self, **changes)

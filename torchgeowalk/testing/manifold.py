@@ -11,7 +11,7 @@ from torchgeowalk import checks
 from torchgeowalk.manifolds import Manifold, defects, from_geoopt, linalg
 from torchgeowalk.manifolds.defects import gap, point_gap
 from torchgeowalk.randomness import Randomness
-from torchgeowalk.testing.cover import check_cover, gram, log_stretch
+from torchgeowalk.testing.parametrization import check_parametrization, gram, log_stretch
 from torchgeowalk.testing.verdicts import THRESHOLD, Judge
 
 _POINTS = 8
@@ -32,7 +32,7 @@ def check_manifold(
 
     The properties are tangency, isotropy, gradients, the geodesic's (unit speed, reversal, composition, velocity and
     Gauss's lemma), distance, finite gradients, drift over ``steps`` steps, and where the manifold has them uniformity
-    and volume on ``draws`` points, its reference law and its cover. ``tolerance`` is the relative error that counts as
+    and volume on ``draws`` points, its reference law and its parametrization. ``tolerance`` is the relative error that counts as
     rounding: 1e-6 in float64 and 3e-4 in float32. The work grows as ``dim³``, so test a small member of a family.
 
     >>> import torchgeowalk as gw
@@ -62,8 +62,8 @@ def check_manifold(
             _check_volume(manifold, 0.9 * manifold.injectivity_radius, random, judge, draws)
     if manifold.has_reference:
         _check_reference(manifold, x, random, judge)
-    if cover := manifold.cover():
-        check_cover(cover, x, random, judge, draws)
+    if parametrization := manifold.parametrization():
+        check_parametrization(parametrization, x, random, judge, draws)
 
 
 def some_points(manifold: Manifold, random: Randomness, n: int) -> Tensor:

@@ -56,8 +56,8 @@ def check_region(
     if region.has_levels:
         agree("levels", (region.levels(x).amax(-1) <= 0) & (inside if region.has_oracle else True))
     if walls := region.walls():
-        cover = manifold.cover()
-        q = cover.lift(x, random) if cover else manifold.flatten(x)
+        parametrization = manifold.parametrization()
+        q = parametrization.lift(x, random) if parametrization else manifold.flatten(x)
         agree("walls", (q @ walls[0].mT <= walls[1]).all(-1))
     _check_chords(region, x[inside], random, judge)
     _check_proposals(region, random, judge, draws)

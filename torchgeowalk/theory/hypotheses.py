@@ -8,8 +8,8 @@ from torchgeowalk import checks
 from torchgeowalk.calls import open_call
 from torchgeowalk.engine.start import starting_points
 from torchgeowalk.functions import Function
-from torchgeowalk.memory import require_memory
 from torchgeowalk.options import Options
+from torchgeowalk.runtime.memory import require_memory
 from torchgeowalk.theory.convexity import PIECES, draw_paths, objective_convexity, region_convexity
 from torchgeowalk.theory.curvature import ricci_sign, sectional_sign
 from torchgeowalk.theory.findings import Applicability, Finding

@@ -12,10 +12,10 @@ import torch
 from torchgeowalk.engine import Engine, Population
 from torchgeowalk.engine.choice import first_kernel
 from torchgeowalk.engine.population import ISLANDS
-from torchgeowalk.kernels.crossings import Flip, Jump, Stretch
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.kernels.global_moves import Flip, MixtureProposal, RadialScaling
+from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.sampling import Samples
-from torchgeowalk.target import HOT, FittedReference, Mixture, Reference, Shaped, Target
+from torchgeowalk.target import HOT, FittedReference, Mixture, Preconditioned, Reference, Target
 from torchgeowalk.volume.bridge import Bridge
 
 
@@ -23,29 +23,35 @@ class FittedBridge(Bridge):
     #: Whether a fair share of the mixture lies in the region. In a thin curved one, it does not.
     fits = True
 
-    def __init__(self, engine: Engine, target: Target, pilot: Samples, cover: Cover) -> None:
+    def __init__(self, engine: Engine, target: Target, pilot: Samples, parametrization: Parametrization) -> None:
         super().__init__(engine)
         self.pilot = pilot.warm and pilot.warm.population
         x = (pilot.points if pilot.batch else pilot.points[None]).flatten(1, 2)
         enough = max(2048 // math.isqrt(len(x)), 64 * target.manifold.dim)
         self.points = x = x[:, :: max(1, x.shape[1] // enough)].to(target.beta.device)
         self.home = x[:, None, :1]
-        if not (self.pilot and self.pilot.crossings):
-            cover = cover.in_order(cover.order_for(x.flatten(0, 1), single=True))
-        self.cover = cover
-        self.kernel = (self.pilot.kernel if self.pilot else first_kernel(engine, target, x[:, None])).in_cover()
-        self.target = target.but(beta=HOT * target.beta, motion=Shaped.round(cover, target.beta.flatten()))
+        if not (self.pilot and self.pilot.global_moves):
+            parametrization = parametrization.with_variant(parametrization.best_variant(x.flatten(0, 1), single=True))
+        self.parametrization = parametrization
+        self.kernel = (self.pilot.kernel if self.pilot else first_kernel(engine, target, x[:, None])).preconditioned()
+        self.target = target.but(
+            beta=HOT * target.beta, motion=Preconditioned.round(parametrization, target.beta.flatten())
+        )
         self.target = self.target.but(reference=self._fit())
 
     def _fit(self) -> FittedReference:
-        cover, random, crossings = self.cover, self.engine.random, self.pilot.crossings if self.pilot else ()
-        mixture = next((crossing.mixture for crossing in crossings if isinstance(crossing, Jump)), None)
+        parametrization, random, global_moves = (
+            self.parametrization,
+            self.engine.random,
+            self.pilot.global_moves if self.pilot else (),
+        )
+        mixture = next((crossing.mixture for crossing in global_moves if isinstance(crossing, MixtureProposal)), None)
         if mixture is None:
-            q = cover.lift(self.points, random)
-            if Flip() in crossings:
+            q = parametrization.lift(self.points, random)
+            if Flip() in global_moves:
                 q = q * (q @ torch.linalg.svd(q, full_matrices=False).Vh[:, :1].mT).sign()
-            mixture = Mixture.fit(cover, q)
-        mixture = mixture.mirrored() if Flip() in crossings else mixture
+            mixture = Mixture.fit(parametrization, q)
+        mixture = mixture.mirrored() if Flip() in global_moves else mixture
         reference = FittedReference(mixture, Reference.around(self.target.manifold, self.points))
         best, most = torch.ones_like(self.target.beta.flatten()), torch.zeros_like(self.target.beta.flatten())
         for factor in (0.85**power for power in range(12)):
@@ -64,12 +70,14 @@ class FittedBridge(Bridge):
         engine, target, kernel = self.engine, self.target, self.kernel
         assert isinstance(target.reference, FittedReference)
         q, counts = target.reference.draw(engine.random, target.problems, ISLANDS, walkers)
-        x, base = self.cover.lower(q)
+        x, base = self.parametrization.lower(q)
         counts &= target.inside(x) & torch.as_tensor(base).isfinite()
-        q = torch.where(counts.unsqueeze(-1), q, self.cover.lift(self.home, engine.random))
+        q = torch.where(counts.unsqueeze(-1), q, self.parametrization.lift(self.home, engine.random))
         state = engine.evaluate(target, q, self.home)
         state = state._replace(energy=torch.where(counts, state.energy, math.inf))
         population = engine.adopt(target, kernel, state)
         centers = target.reference.mixture.centers
-        population.crossings = tuple(c for c in self.pilot.crossings if isinstance(c, Stretch)) if self.pilot else ()
+        population.global_moves = (
+            tuple(c for c in self.pilot.global_moves if isinstance(c, RadialScaling)) if self.pilot else ()
+        )
         return replace(population, centers=centers if centers.shape[1] > 1 and not target.batch else None)

@@ -81,7 +81,7 @@ def normalise(
                 ), None
         goal = stderr or (math.inf if warm else DEFAULT_STDERR * (2.5 if batch else 1))
         ess = 1000.0 if goal == math.inf and not batch else None
-        request = Request(kernel, ess, warm=warm, walk=target.cover is None)
+        request = Request(kernel, ess, warm=warm, walk=target.parametrization is None)
         with call.engine.journal.scope("pilot"):
             pilot = run(call, request)
         with torch.set_grad_enabled(tracked):
@@ -119,8 +119,8 @@ def normalise(
 
 def _bridge(call: Call, pilot: Samples) -> Bridge:
     manifold = call.target.manifold
-    cover = (pilot.warm.population.target if pilot.warm else call.target).cover
-    fitted = cover and FittedBridge(call.engine, call.target, pilot, cover)
+    parametrization = (pilot.warm.population.target if pilot.warm else call.target).parametrization
+    fitted = parametrization and FittedBridge(call.engine, call.target, pilot, parametrization)
     narrows = not fitted or not (fitted.fits or manifold.quotient or pilot.warm is None)
     # Estimates of Z and of 1 / Z cannot be pooled, so all ranks go the same way.
     return NarrowingBridge(call.engine, call.target, pilot) if all(call.team.gather(narrows)) or not fitted else fitted

@@ -28,7 +28,7 @@ class Flip(Kernel):
 
 
 @dataclass(frozen=True)
-class Redraw(Kernel):
+class UniformProposal(Kernel):
     """Independence Metropolis from the uniform law, which crosses anything if the target is broad."""
 
     def noise(self, target: Target, tuning: Tuning, random: Randomness, *size: int) -> Noise:
@@ -42,7 +42,7 @@ class Redraw(Kernel):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Jump(Kernel):
+class MixtureProposal(Kernel):
     """Independence Metropolis from a fixed mixture, with a Gaussian for each known mode.
 
     The mixture sets only the rate of mixing. The weights that the modes end with are the target's own.
@@ -51,7 +51,7 @@ class Jump(Kernel):
     mixture: Mixture
 
     def __repr__(self) -> str:
-        return f"Jump({self.mixture.centers.shape[1]} modes)"
+        return f"MixtureProposal({self.mixture.centers.shape[1]} modes)"
 
     def noise(self, target: Target, tuning: Tuning, random: Randomness, *size: int) -> Noise:
         return *super().noise(target, tuning, random, *size), random.uniform(*size)
@@ -67,7 +67,7 @@ class Jump(Kernel):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Stretch(Kernel):
+class RadialScaling(Kernel):
     """Scale the unbounded coordinates about a fixed centre: all of them, or one.
 
     A walk takes r² steps to get r deviations out along a heavy tail, and this takes log r.
@@ -78,7 +78,7 @@ class Stretch(Kernel):
     axes: Tensor
 
     def __repr__(self) -> str:
-        return "Stretch()"
+        return "RadialScaling()"
 
     def noise(self, target: Target, tuning: Tuning, random: Randomness, *size: int) -> Noise:
         pick = random.integers(2 * len(self.axes), *size, 1)

@@ -11,7 +11,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from torchgeowalk.report import Report
+from torchgeowalk.runtime.report import Report
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

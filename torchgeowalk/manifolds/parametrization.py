@@ -1,7 +1,7 @@
 """Groups that lie over a manifold, where a move of any fixed shape is reversible.
 
 A stretched Gaussian step has no meaning on a sphere, whose tangent spaces turn as it moves. It has one in Rⁿ, whose
-lines project to the sphere's geodesics, and in a Lie algebra. Kernels learn a target's shape in such a cover.
+lines project to the sphere's geodesics, and in a Lie algebra. Kernels learn a target's shape in such a parametrization.
 """
 
 from collections.abc import Callable
@@ -14,19 +14,19 @@ from torchgeowalk.functions import with_pullback
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.randomness import Randomness
 
-#: What ``Cover.offset`` gives for a position that no move reaches.
+#: What ``Parametrization.offset`` gives for a position that no move reaches.
 UNREACHED = 1e9
-#: Takes the gradient of an energy in the point to that of its sum with the cover's own, in the position.
+#: Takes the gradient of an energy in the point to that of its sum with the parametrization's own, in the position.
 Pull = Callable[[Tensor], Tensor]
 
 
-class Cover:
+class Parametrization:
     """Positions ``(..., size)`` that move by offsets ``(..., dim)``. The defaults are those of a flat space."""
 
-    #: Whether the cover serves at least as well as the manifold's own geodesics on round targets too.
+    #: Whether the parametrization serves at least as well as the manifold's own geodesics on round targets too.
     preferred = True
-    #: Plain data that tells apart the covers of one manifold, if it has several; see ``order_for``.
-    order: Any = None
+    #: Plain data that tells apart the parametrizations of one manifold, if it has several; see ``best_variant``.
+    variant: Any = None
 
     def __init__(self, manifold: Manifold, size: int, dim: int) -> None:
         self.manifold, self.size, self.dim = manifold, size, dim
@@ -46,7 +46,7 @@ class Cover:
 
     def linearize(self, q: Tensor) -> tuple[Tensor, Tensor | float, Pull]:
         """``lower``, and the chain rule through it."""
-        if type(self).lower is Cover.lower:
+        if type(self).lower is Parametrization.lower:
             return *self.lower(q), self.manifold.flatten
 
         def lower(q: Tensor) -> Tensor:
@@ -57,14 +57,14 @@ class Cover:
         x, energy = self.manifold.unflatten(both[..., :-1].contiguous()), both[..., -1]
         return x, energy, lambda slope: pull(torch.nn.functional.pad(self.manifold.flatten(slope), (0, 1), value=1))
 
-    def order_for(self, x: Tensor, single: bool) -> Any:
-        """The ``order`` in which the law of the independent points ``(n, *shape)`` is nearest to a Gaussian.
+    def best_variant(self, x: Tensor, single: bool) -> Any:
+        """The ``variant`` in which the law of the independent points ``(n, *shape)`` is nearest to a Gaussian.
 
-        ``single`` says that the law has no other modes, so that the cover need only be good near these points.
+        ``single`` says that the law has no other modes, so that the parametrization need only be good near these points.
         """
-        return self.order
+        return self.variant
 
-    def in_order(self, order: Any) -> "Cover":
+    def with_variant(self, variant: Any) -> "Parametrization":
         return self
 
     def move(self, q: Tensor, c: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ class Cover:
         return q.mean(-2, keepdim=True)
 
 
-class FreeCover(Cover):
+class FreeParametrization(Parametrization):
     """The free coordinates of a manifold that has no others."""
 
     preferred = False

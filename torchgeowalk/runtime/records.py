@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgeowalk.manifolds.covers import Cover
+from torchgeowalk.manifolds.parametrization import Parametrization
 
 #: The only modules whose classes a record may name. Nothing else is ever imported or called on loading.
 _PLAIN = tuple(
@@ -28,7 +28,7 @@ def encode(value: Any, shared: dict[str, Any]) -> dict[str, Any]:
             if isinstance(item, Tensor):
                 tensors[places[id(item)]] = item
                 return places[id(item)]
-            return ("cover", item.order) if isinstance(item, Cover) else names.get(id(item))
+            return ("parametrization", item.variant) if isinstance(item, Parametrization) else names.get(id(item))
 
     stream = io.BytesIO()
     Writer(stream, protocol=5).dump(value)
@@ -40,8 +40,8 @@ def decode(record: dict[str, Any], shared: dict[str, Any], device: torch.device)
 
     class Reader(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
-            if isinstance(key, tuple):  # version 1 knew one cover for each manifold, and stored only its name
-                return shared["cover"].in_order(key[1])
+            if isinstance(key, tuple):  # version 1 knew one parametrization for each manifold, and stored only its name
+                return shared["parametrization"].with_variant(key[1])
             return tensors[key] if isinstance(key, int) else shared[key]
 
         def find_class(self, module: str, name: str) -> Any:

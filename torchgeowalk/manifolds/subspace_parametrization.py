@@ -1,4 +1,4 @@
-"""The covers of subspaces, real or complex."""
+"""The parametrizations of subspaces, real or complex."""
 
 import math
 from typing import Any
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover
-from torchgeowalk.manifolds.frame_cover import FrameCover
+from torchgeowalk.manifolds.frame_parametrization import FrameParametrization
+from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.randomness import Randomness
 
 
@@ -19,34 +19,34 @@ def _near(center: Tensor, bases: Tensor, angle: float) -> bool:
     return not torch.linalg.cholesky_ex(overlap.mH @ overlap - math.cos(angle) ** 2 * linalg.eye(overlap))[1].any()
 
 
-class SubspaceCover(FrameCover):
+class SubspaceParametrization(FrameParametrization):
     """Over each subspace lie all its bases, so even a narrow law is a ring here. A chart around it has no such ring."""
 
-    def order_for(self, x: Tensor, single: bool) -> Any:
+    def best_variant(self, x: Tensor, single: bool) -> Any:
         if not single or self.n > 256:
-            return self.order
+            return self.variant
         bases = x.reshape(len(x), self.n, self.p)
         columns = bases.transpose(0, 1).flatten(1)
         center = torch.linalg.eigh(columns @ columns.mH)[1][:, -self.p :]
         if not _near(center, bases, 1.0):
-            return self.order
+            return self.variant
         return {"center": self.manifold.flatten(center.reshape(self.manifold.shape)).tolist()}
 
-    def in_order(self, order: Any) -> Cover:
-        return _Chart(self, order) if isinstance(order, dict) else self
+    def with_variant(self, variant: Any) -> Parametrization:
+        return _Chart(self, variant) if isinstance(variant, dict) else self
 
 
-class _Chart(Cover):
+class _Chart(Parametrization):
     """The span of ``C + D T``, where the columns of C and D together are orthonormal, has the coordinates T.
 
     The uniform law is then the matrix Cauchy law, ``det(I + TᴴT)`` to the power ``-n / 2``, or ``-n`` if complex.
     """
 
-    def __init__(self, whole: SubspaceCover, order: dict[str, list[float]]) -> None:
+    def __init__(self, whole: SubspaceParametrization, variant: dict[str, list[float]]) -> None:
         manifold: Manifold = whole.manifold
         super().__init__(manifold, manifold.dim, manifold.dim)
-        self.whole, self.order, self.n, self.p = whole, order, whole.n, whole.p
-        center = manifold.unflatten(torch.tensor(order["center"], dtype=torch.float64, device="cpu"))
+        self.whole, self.variant, self.n, self.p = whole, variant, whole.n, whole.p
+        center = manifold.unflatten(torch.tensor(variant["center"], dtype=torch.float64, device="cpu"))
         self.frame = torch.linalg.qr(center.reshape(self.n, self.p), mode="complete")[0]
 
     def _frame(self, like: Tensor) -> tuple[Tensor, ...]:
@@ -68,9 +68,9 @@ class _Chart(Cover):
         energy = self.n * (2 if t.is_complex() else 1) * log_volume
         return x.reshape(q.shape[:-1] + self.manifold.shape), torch.where((q * q).sum(-1) < 1e4, energy, math.inf)
 
-    def order_for(self, x: Tensor, single: bool) -> Any:
+    def best_variant(self, x: Tensor, single: bool) -> Any:
         suits = single and _near(self._frame(x)[0], x.reshape(len(x), self.n, self.p), 1.0)
-        return self.order if suits else self.whole.order_for(x, single)
+        return self.variant if suits else self.whole.best_variant(x, single)
 
-    def in_order(self, order: Any) -> Cover:
-        return self if order == self.order else self.whole.in_order(order)
+    def with_variant(self, variant: Any) -> Parametrization:
+        return self if variant == self.variant else self.whole.with_variant(variant)

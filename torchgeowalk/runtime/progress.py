@@ -2,7 +2,7 @@
 
 from tqdm import tqdm
 
-from torchgeowalk.report import Report
+from torchgeowalk.runtime.report import Report
 
 
 class ProgressBar:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch.distributed
 
 
-class Team:
+class Ranks:
     """As a context, it turns a failure on one rank into an error on the others, at their next meeting."""
 
     def __init__(self, group: Any) -> None:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from torchgeowalk.engine import Engine
 from torchgeowalk.engine.journal import Journal, Value
-from torchgeowalk.observers.records import decode, encode
 from torchgeowalk.randomness import Randomness
+from torchgeowalk.runtime.records import decode, encode
 from torchgeowalk.target import Target
 
 FORMAT, VERSION = "torchgeowalk checkpoint", 2
@@ -58,7 +58,13 @@ class Checkpoint(Journal):
     ) -> None:
         self.path, self.engine, self.target = Path(path), engine, target
         named = {"manifold": target.manifold, "region": target.region, "function": target.function}
-        self.shared = {**named, "cover": target.manifold.cover(), "engine": engine, "random": engine.random, **shared}
+        self.shared = {
+            **named,
+            "parametrization": target.manifold.parametrization(),
+            "engine": engine,
+            "random": engine.random,
+            **shared,
+        }
         fresh = {"format": FORMAT, "version": VERSION, "seed": engine.random.seed, "settings": settings}
         self.contents: dict[str, Any] = saved or {**fresh, "witness": None, "records": {}}
         self.records, self.prefix = self.contents["records"], ""

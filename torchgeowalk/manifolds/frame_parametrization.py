@@ -1,4 +1,4 @@
-"""The cover of spheres, frames and subspaces: Gaussian vectors, orthonormalised."""
+"""The parametrization of spheres, frames and subspaces: Gaussian vectors, orthonormalised."""
 
 import copy
 import itertools
@@ -10,24 +10,24 @@ from torch import Tensor
 
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.covers import Cover, Pull
+from torchgeowalk.manifolds.parametrization import Parametrization, Pull
 from torchgeowalk.randomness import Randomness
 
 #: For so many columns, Gram-Schmidt is far faster than batched LAPACK.
 _FEW = 8
 
 
-class FrameCover(Cover):
+class FrameParametrization(Parametrization):
     """``p`` vectors of length ``n``, orthonormalised. With ``p = 1``, the rays of Rⁿ or Cⁿ.
 
     The law is Gaussian, times a power of each diagonal entry of R. In low dimensions the power keeps the vectors away
-    from zero, where the projection is singular. Each vector is blurred along those before it in ``order``, so a
+    from zero, where the projection is singular. Each vector is blurred along those before it in ``variant``, so a
     column that the target pins down should come before one that it leaves loose.
     """
 
     def __init__(self, manifold: Manifold, n: int, p: int) -> None:
         super().__init__(manifold, manifold.size, manifold.size)
-        self.n, self.p, self.order = n, p, tuple(range(p))
+        self.n, self.p, self.variant = n, p, tuple(range(p))
         self.freedom = [(n - i) * (2 if manifold.is_complex else 1) for i in range(p)]
         self.power = max(0, 16 - self.freedom[-1])
         self.preferred = not manifold.quotient and p <= _FEW
@@ -41,7 +41,7 @@ class FrameCover(Cover):
             x = self.manifold.regauge(x, random.normal(*leading, self.manifold.uniform_size))
         lengths = torch.cat([linalg.norm(random.normal(*leading, k + self.power)) for k in self.freedom], -1)
         r = random.normal(*leading, self.p, self.p).triu(1) + torch.diag_embed(lengths)
-        ranks = [self.order.index(column) for column in range(self.p)]
+        ranks = [self.variant.index(column) for column in range(self.p)]
         vectors = (x.reshape(*leading, self.n, self.p) @ r[..., ranks, :][..., ranks].to(x.dtype)).mT
         return self.manifold.flatten(vectors.reshape(leading + self.manifold.shape))
 
@@ -60,8 +60,8 @@ class FrameCover(Cover):
         if self.p > _FEW:
             return super().linearize(q)
         vectors = q.chunk(self.p, -1)
-        units, r = _gram_schmidt([vectors[column] for column in self.order])
-        ranks = [self.order.index(column) for column in range(self.p)]
+        units, r = _gram_schmidt([vectors[column] for column in self.variant])
+        ranks = [self.variant.index(column) for column in range(self.p)]
         if self.p == 1:
             x, energy = self.manifold.unflatten(units[0]), self._energy(r[0, 0].squeeze(-1), r[0, 0])
         else:
@@ -71,25 +71,27 @@ class FrameCover(Cover):
 
         def pull(slope: Tensor) -> Tensor:
             slopes = [self.manifold.flatten(slope)] if self.p == 1 else slope.mT.contiguous().unbind(-2)
-            pulled = _pull(units, r, [slopes[column] for column in self.order], self.power)
+            pulled = _pull(units, r, [slopes[column] for column in self.variant], self.power)
             return q + (pulled[0] if self.p == 1 else torch.cat([pulled[rank] for rank in ranks], -1))
 
         return x, energy, pull
 
-    def order_for(self, x: Tensor, single: bool) -> Any:
+    def best_variant(self, x: Tensor, single: bool) -> Any:
         if not 1 < self.p <= _FEW:
-            return self.order
+            return self.variant
         # Squares, since a column may be pinned down only up to its sign.
         x = x[:: max(1, len(x) // 256)]
         tightness = (x * x.roll(len(x) // 2, 0)).sum(-2).square().mean(0).tolist()
-        if all(tightness[first] > tightness[second] - 0.05 for first, second in itertools.combinations(self.order, 2)):
-            return self.order
-        return tuple(sorted(self.order, key=lambda column: -tightness[column]))
+        if all(
+            tightness[first] > tightness[second] - 0.05 for first, second in itertools.combinations(self.variant, 2)
+        ):
+            return self.variant
+        return tuple(sorted(self.variant, key=lambda column: -tightness[column]))
 
-    def in_order(self, order: Any) -> Cover:
-        cover = copy.copy(self)
-        cover.order = order
-        return cover
+    def with_variant(self, variant: Any) -> Parametrization:
+        parametrization = copy.copy(self)
+        parametrization.variant = variant
+        return parametrization
 
 
 def _gram_schmidt(vectors: list[Tensor]) -> tuple[list[Tensor], dict[tuple[int, int], Tensor]]:

@@ -1,1 +1,0 @@
-"""Progress bars and TensorBoard. They watch the stages of a run; the engine imports none of them."""
