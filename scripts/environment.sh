@@ -22,4 +22,4 @@ if $install; then
     cp "$root/pyproject.toml" "$stamp"
   fi
 fi
-export PYTHONPATH="$root:$root/scripts:$root/tests${PYTHONPATH:+:$PYTHONPATH}"
+export PYTHONPATH="$root:$root/scripts${PYTHONPATH:+:$PYTHONPATH}"

@@ -1,3 +1,4 @@
+import devices
 import pytest
 import torch
 
@@ -6,7 +7,25 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="torch's default device during the tests, such as cuda")
 
 
-@pytest.fixture(autouse=True, scope="session")
-def default_device(request):
-    if (device := request.config.getoption("--device")) != "cpu":
-        torch.set_default_device(device)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs --device cuda, on a card or a stand-in")
+    config.addinivalue_line("markers", "card: needs --device cuda on a real card")
+    config.addinivalue_line("markers", "cpu: concerns the CPU alone, so it is skipped with any other --device")
+    device = config.getoption("--device")
+    devices.use(device)  # before collection, since test modules make tensors as they are imported
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError(f"--device {device}: torch {torch.__version__} sees no CUDA device.")
+
+
+def pytest_report_header(config):
+    return f"device: {config.getoption('--device')}" + (" (a stand-in, not a GPU)" if devices.is_standin() else "")
+
+
+def pytest_runtest_setup(item):
+    kind = torch.device(item.config.getoption("--device")).type
+    if item.get_closest_marker("cpu") and kind != "cpu":
+        pytest.skip("concerns the CPU alone")
+    if item.get_closest_marker("cuda") and kind != "cuda":
+        pytest.skip("needs --device cuda")
+    if item.get_closest_marker("card") and (kind != "cuda" or devices.is_standin()):
+        pytest.skip("needs --device cuda on a real card")

@@ -1,8 +1,8 @@
 import re
 import subprocess
-import sys
 from pathlib import Path
 
+import devices
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -11,7 +11,7 @@ SHORT = {"directions.py": ["--steps", "10"]}
 
 
 def run(name, folder, request):
-    command = [sys.executable, str(EXAMPLES / name), "--device", request.config.getoption("--device")]
+    command = devices.python(EXAMPLES / name, "--device", request.config.getoption("--device"), default_device=False)
     result = subprocess.run(command + SHORT.get(name, []), cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0 and "ConvergenceWarning" not in result.stderr, result.stderr
     return result.stdout

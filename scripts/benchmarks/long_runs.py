@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import laws
 import psutil
 import torch
 
 import torchgeowalk as gw
 from benchmarks.harness import Options, Row, timed
+from problems import laws
 
 SPACE, LOG_PROB, STATISTIC, TRUTH = laws.bingham(torch.float32)
 

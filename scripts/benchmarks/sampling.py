@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import laws
 import numpy
 import torch
 from arviz_stats.base import array_stats
@@ -21,6 +20,7 @@ from numpy import ndarray
 import torchgeowalk as gw
 from benchmarks import samplers
 from benchmarks.harness import Options, Row, timed
+from problems import laws
 
 
 @dataclass(frozen=True)

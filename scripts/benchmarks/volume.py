@@ -6,14 +6,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import laws
 import numpy
 import torch
-import volumes
 
 import torchgeowalk as gw
 from benchmarks.harness import Options, Row, timed
 from benchmarks.sampling import calibration_row
+from problems import laws, volumes
 
 #: A case, the standard error to reach, and the seconds allowed for it.
 TIMED: dict[str, tuple[Callable[..., Any], float, float | None]] = {

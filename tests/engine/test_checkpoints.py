@@ -1,8 +1,7 @@
-import os
 import subprocess
-import sys
 from pathlib import Path
 
+import devices
 import laws
 import pytest
 import torch
@@ -45,10 +44,11 @@ for trial in range(20):
 """
 
 
+@pytest.mark.cpu  # CUDA cannot be used after a fork
 @pytest.mark.parametrize("call", ["sample", "volume", "anneal"])
-def test_killed_runs_resume_bit_for_bit(call, tmp_path):
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(laws.__file__).parent)}
-    subprocess.run([sys.executable, "-c", KILLER, call, str(tmp_path)], env=environment, check=True)
+def test_killed_runs_resume_bit_for_bit(call, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    subprocess.run(devices.python("-c", KILLER, call, tmp_path), check=True)
     assert len(list(tmp_path.glob("*.pt"))) == 20
 
 
@@ -120,6 +120,6 @@ def test_a_run_from_another_device_goes_on(tmp_path):
         gw.sample(S2, tilted, ess=4e5, seed=0, checkpoint=path, max_seconds=0.2)
     saved = torch.load(path, weights_only=True)
     for record in saved["records"].values():
-        record.update(device="xpu", random=torch.zeros(16, dtype=torch.uint8))
+        record.update(device="xpu", random=torch.zeros(16, dtype=torch.uint8, device="cpu"))
     torch.save(saved, path)
     laws.assert_right(gw.sample(S2, tilted, ess=4e5, seed=0, checkpoint=path).mean(lambda x: x[:, 2]), 0.98)

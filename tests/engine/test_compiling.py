@@ -31,6 +31,7 @@ def test_a_function_that_cannot_be_traced():
     laws.assert_right(draws.mean(lambda x: x[:, 2]), 0.98)
 
 
+@pytest.mark.cpu
 def test_with_no_compiler(tmp_path):
     code = "import torchgeowalk as gw; assert gw.sample(gw.Sphere(3), lambda x: x[:, 2], compile=True).converged"
     environment = {**os.environ, "CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}

@@ -50,6 +50,7 @@ except Exception as error:
 """
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("failure", ["raises", "dies"])
 def test_ranks_agree_and_a_failure_reaches_the_others(failure, tmp_path):
     environment = {

@@ -2,6 +2,7 @@
 
 import math
 
+import devices
 import laws
 import numpy as np
 import pytest
@@ -220,9 +221,9 @@ def test_bad_options_are_named(options):
 
 
 def test_seeds():
-    state = torch.get_rng_state()
+    state = devices.rng_state()
     assert torch.equal(gw.sample(S2, tilted, seed=3).points, gw.sample(S2, tilted, seed=3).points)
-    assert torch.equal(state, torch.get_rng_state())
+    assert torch.equal(state, devices.rng_state())
     runs = []
     for _ in range(2):
         torch.manual_seed(5)

@@ -84,7 +84,9 @@ def test_the_bar_is_silent_unless_asked_for(monkeypatch):
         assert ("evals" in sys.stderr.getvalue()) == bool(progress)
 
 
-@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize(
+    "context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast(torch.get_default_device().type)]
+)
 def test_the_callers_mode_changes_nothing(context):
     mean = torch.tensor([[0.0], [0.0], [50.0]])
     with context():
