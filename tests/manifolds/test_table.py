@@ -151,3 +151,19 @@ def test_accept_rounds_typed_points_and_refuses_others(name):
     typed[4] *= -1.5
     with pytest.raises(ValueError, match=r"init\[4\]"):
         manifold.accept("init", typed)
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_interpolate(name):
+    manifold = build(name)
+    x, random = points(manifold)
+    y = manifold.walk(x, 0.3 * random.normal(6, manifold.noise_size))[0]
+    y = manifold.regauge(y, random.normal(6, manifold.uniform_size))
+    path = manifold.interpolate(x, y, torch.tensor([[0], [0.25], [1]], dtype=torch.float64, device=x.device))
+    if path is None:
+        assert name in ("ring surface", "linkage", "subclass")
+        return
+    torch.testing.assert_close(path, manifold.projx(path))
+    torch.testing.assert_close(manifold.features(path[::2]), manifold.features(torch.stack([x, y])))
+    if manifold.has_distance:
+        torch.testing.assert_close(manifold.dist(x, path[1]), manifold.dist(x, y) / 4)

@@ -1,6 +1,5 @@
 """Our manifold for each of geoopt's, with the points laid out as geoopt has them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +11,8 @@ from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.birkhoff import Birkhoff
 from torchgeowalk.manifolds.euclidean import Euclidean
-from torchgeowalk.manifolds.hyperbolic import Hyperbolic
-from torchgeowalk.manifolds.isometric import Coordinates, Isometric, Stereographic, Subspace
+from torchgeowalk.manifolds.following import Following, FromLorentz, FromScaled, FromStereographic
+from torchgeowalk.manifolds.isometric import Isometric, Subspace
 from torchgeowalk.manifolds.power import Power
 from torchgeowalk.manifolds.product import Product
 from torchgeowalk.manifolds.spd import SPD
@@ -27,7 +26,7 @@ Shape = tuple[int, ...]
 def from_geoopt(manifold: Any, shape: int | Sequence[int], point: Tensor | None = None) -> Manifold:
     """The manifold of tensors of this ``shape`` on a ``geoopt.Manifold``. Leading axes become a ``Power``.
 
-    Curvatures and scales are read once, now. A subclass of your own is tested, and samples only if its ``expmap`` is
+    It follows curvatures and scales that change later. A subclass of your own is tested, and samples only if its ``expmap`` is
     a geodesic of its metric. The tests start at ``point``, which is needed only if that subclass has complex points
     or its ``projx`` cannot find one.
 
@@ -42,7 +41,7 @@ def from_geoopt(manifold: Any, shape: int | Sequence[int], point: Tensor | None 
         if point.shape != sizes:
             raise ValueError(f"point must have shape {sizes}, got {tuple(point.shape)}.")
     if type(manifold) is geoopt.Scaled:
-        return _scaled(from_geoopt(manifold.base, sizes, point), checks.positive("scale", manifold.scale))
+        return _scaled(from_geoopt(manifold.base, sizes, point), manifold)
     ok, reason = (False, "it has too few axes") if len(sizes) < manifold.ndim else manifold._check_shape(sizes, "it")
     if not ok:
         raise ValueError(f"shape {sizes} does not suit {type(manifold).__name__}: {reason}")
@@ -62,13 +61,12 @@ def from_geoopt(manifold: Any, shape: int | Sequence[int], point: Tensor | None 
     return adapter(manifold, sizes) if adapter else Wrapped(manifold, sizes, point)
 
 
-def _scaled(manifold: Manifold, scale: float) -> Manifold:
-    """geoopt's ``Scaled`` multiplies ``dist`` but not ``inner``. The metric here is the one that gives its ``dist``."""
+def _scaled(manifold: Manifold, source: Any) -> Manifold:
     if type(manifold) is Product:
-        return Product(*[_scaled(part, scale) for part in manifold.parts])
+        return Product(*[_scaled(part, source) for part in manifold.parts])
     if type(manifold) is Power:
-        return Power(_scaled(manifold.base, scale), manifold.k)
-    return Isometric(f"Scaled({manifold}, {scale:g})", manifold, manifold.shape, Coordinates(), scale)
+        return Power(_scaled(manifold.base, source), manifold.k)
+    return Following(FromScaled(source, manifold))
 
 
 def _sphere(manifold: Any, shape: Shape) -> Manifold:
@@ -79,23 +77,14 @@ def _sphere(manifold: Any, shape: Shape) -> Manifold:
             f"The sphere has a batch of subspaces, of shape {tuple(manifold.projector.shape[:-2])}. "
             "Make one geoopt.Sphere for each, and join them in a geoopt.ProductManifold."
         )
-    values, vectors = torch.linalg.eigh(manifold.projector.detach().double())
+    values, vectors = torch.linalg.eigh(manifold.projector.detach().cpu().double())
     basis = vectors[:, values > 0.5]
-    return Isometric("Sphere in a subspace", Sphere(basis.shape[1]), shape, Subspace(basis), 1.0)
+    label = f"from_geoopt(Sphere in a subspace, {shape})"
+    return Isometric(label, Sphere(basis.shape[1]), shape, Subspace(basis), 1.0, manifold)
 
 
 def _stereographic(manifold: Any, shape: Shape) -> Manifold:
-    k = checks.number("the curvature k", manifold.k)
-    label = f"{type(manifold).__name__}(k={k:g})"
-    if k == 0:
-        return Isometric(label, Euclidean(*shape), shape, Coordinates(), 2.0)  # geoopt's conformal factor at k = 0
-    return Isometric(label, (Sphere if k > 0 else Hyperbolic)(shape[0] + 1), shape, Stereographic(k), abs(k) ** -0.5)
-
-
-def _lorentz(manifold: Any, shape: Shape) -> Manifold:
-    k = checks.positive("k", manifold.k)
-    unit, base = math.sqrt(k), Hyperbolic(*shape)
-    return base if k == 1 else Isometric(f"Lorentz(k={k:g})", base, shape, Coordinates(unit), unit)
+    return Following(FromStereographic(manifold, shape))
 
 
 def _spd(manifold: Any, shape: Shape) -> Manifold:
@@ -123,7 +112,7 @@ _ADAPTERS = {
     geoopt.PoincareBallExact: _stereographic,
     geoopt.SphereProjection: _stereographic,
     geoopt.SphereProjectionExact: _stereographic,
-    geoopt.Lorentz: _lorentz,
+    geoopt.Lorentz: lambda manifold, shape: Following(FromLorentz(manifold, shape)),
     geoopt.SymmetricPositiveDefinite: _spd,
     geoopt.BirkhoffPolytope: lambda _, shape: Birkhoff(shape[0]),
 }

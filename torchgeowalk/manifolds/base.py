@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from torchgeowalk.manifolds.parametrization import Parametrization
 
 
+def requiring_gradients(*values: object) -> list[Tensor]:
+    """Those of the values that are tensors and require gradients, each once."""
+    return list({id(value): value for value in values if isinstance(value, Tensor) and value.requires_grad}.values())
+
+
 class Manifold(geoopt.Manifold):
     """A ``geoopt.Manifold`` that knows its size.
 
@@ -43,6 +48,8 @@ class Manifold(geoopt.Manifold):
     antipodal = False
     #: Whether one point has many representatives; see ``regauge``.
     quotient = False
+    #: Whether this is all of a vector space, with the coordinates' own metric, so that points add as tensors do.
+    flat = False
     #: Whether ``dist`` has a closed form.
     has_distance = False
     #: How many coordinates in a point are repeated units, such as the factors of a ``Power``.
@@ -101,6 +108,20 @@ class Manifold(geoopt.Manifold):
     def cast(self, x: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
         return x.to(device, dtype.to_complex() if self.is_complex else dtype)
 
+    # Metrics that change
+
+    def current(self) -> "Manifold":
+        """This manifold, fixed at the present values of any curvature or scale that it follows.
+
+        A fixed manifold reads nothing from the device as it steps. It returns itself until one of those values changes.
+        """
+        return self
+
+    def learnable(self) -> list[Tensor]:
+        """The tensors that require gradients, and on which the metric or the set of points depends."""
+        attributes = [value for module in self.modules() for value in vars(module).values()]
+        return requiring_gradients(*self.parameters(), *self.buffers(), *attributes)
+
     # geoopt's interface
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
@@ -139,7 +160,7 @@ class Manifold(geoopt.Manifold):
         else:
             start = self.base_point(dtype, device).expand(*leading, *self.shape)
             x = self.walk(start, random.normal(*leading, self.noise_size) * 0.3)[0]
-        return geoopt.ManifoldTensor(x, manifold=self)
+        return geoopt.ManifoldTensor(x.detach(), manifold=self)
 
     def origin(self, *size: Any, dtype: Any = None, device: Any = None, seed: int | None = None) -> Tensor:
         leading, dtype, device = self._layout(size, dtype, device)
@@ -224,6 +245,18 @@ class Manifold(geoopt.Manifold):
     def retract(self, x: Tensor, c: Tensor) -> Tensor:
         """The end of ``walk``, to first order in ``c``. Minimising needs no more, so override it if that is cheaper."""
         return self.walk(x, c)[0]
+
+    def interpolate(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor | None:
+        """The points at the fractions ``t`` of a short path from ``x`` to ``y``, which is a geodesic if one is known.
+
+        ``t`` broadcasts against the batch axes. A pair that no path joins gives NaN, and a manifold that knows no paths
+        gives ``None``.
+        """
+        try:
+            v = self.logmap(x, y)
+        except NotImplementedError:
+            return None
+        return self.expmap(x, self.per_point(t) * v)
 
     def uniform(self, z: Tensor) -> Tensor:
         """Standard normals ``(..., uniform_size)`` as uniform points."""

@@ -64,5 +64,8 @@ class Birkhoff(Manifold):
         x = x.clamp_min(_FLOOR)
         return self.projx((x.log() + v / x).softmax(-1)), v
 
+    def interpolate(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor:
+        return x + self.per_point(t) * (y - x)
+
     def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.full(self.shape, 1 / self.n, dtype=dtype, device=device)

@@ -10,6 +10,7 @@ from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.manifolds.torus import wrap
+from torchgeowalk.manifolds.user_functions import closed_over
 
 
 class Chart(Manifold):
@@ -48,6 +49,9 @@ class Chart(Manifold):
     @property
     def free_size(self) -> int:
         return self.periods.count(None)
+
+    def learnable(self) -> list[Tensor]:
+        return closed_over(self.metric, self.dim)
 
     def metric(self, x: Tensor) -> Tensor:
         g = call("metric", self.function, x, 1, wide=True)
@@ -106,6 +110,9 @@ class Chart(Manifold):
 
     def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
         return integrate(self, x, v, bound)
+
+    def interpolate(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor:
+        return self.projx(x + self.per_point(t) * self.projx(y - x))
 
     def free_scales(self) -> list[float]:
         return [3.0] * self.free_size

@@ -12,7 +12,7 @@ from torchgeowalk.manifolds.parametrization import Parametrization
 class Euclidean(geoopt.Euclidean, Manifold):
     """Tensors of the given shape, with the flat metric."""
 
-    antipodal = has_distance = has_reference = True
+    flat = antipodal = has_distance = has_reference = True
     log_volume = injectivity_radius = math.inf
     curvature = (0.0, 0.0)
     random, origin = Manifold.random, Manifold.origin

@@ -1,19 +1,24 @@
 """Our manifolds in other coordinates, as geoopt's models lay them out."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.base import Manifold, requiring_gradients
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.randomness import Randomness
+
+
+#: A tensor where it must carry the gradient of a learnable curvature or scale.
+Length = float | Tensor
 
 
 class Coordinates:
     """A map ``up`` from the user's points to ours, its inverse ``down``, and their derivatives. Here: a rescaling."""
 
-    def __init__(self, unit: float = 1.0) -> None:
+    def __init__(self, unit: Length = 1.0) -> None:
         self.unit = unit
 
     def up(self, x: Tensor) -> Tensor:
@@ -34,26 +39,29 @@ class Coordinates:
 
 
 class Subspace(Coordinates):
-    """Vectors in the span of an orthonormal ``basis``."""
+    """Vectors in the span of an orthonormal ``basis``, which is kept on the host in double precision."""
 
     def __init__(self, basis: Tensor) -> None:
         self.basis = basis
 
+    def _basis(self, like: Tensor) -> Tensor:
+        return self.basis.to(like.dtype).to(like.device)
+
     def up(self, x: Tensor) -> Tensor:
-        return x @ self.basis.to(x)
+        return x @ self._basis(x)
 
     def down(self, y: Tensor) -> Tensor:
-        return y @ self.basis.to(y).mT
+        return y @ self._basis(y).mT
 
     def pull(self, y: Tensor, gradient: Tensor) -> Tensor:
         return self.up(gradient)
 
 
 class Stereographic(Coordinates):
-    """The projection of a sphere (``k > 0``) or a hyperboloid (``k < 0``) of curvature ``k``."""
+    """The projection of a sphere (``sign`` 1) or a hyperboloid (-1) of radius ``unit``."""
 
-    def __init__(self, k: float) -> None:
-        self.unit, self.sign = abs(k) ** -0.5, math.copysign(1, k)
+    def __init__(self, unit: Length, sign: float) -> None:
+        self.unit, self.sign = unit, sign
 
     def _factor(self, p: Tensor) -> Tensor:
         denominator = 1 + self.sign * (p * p).sum(-1, keepdim=True)
@@ -89,11 +97,17 @@ class Stereographic(Coordinates):
 
 
 class Isometric(Manifold):
-    """``base``, in the given coordinates and with every distance multiplied by ``scale``."""
+    """``base``, in the given coordinates and with every distance multiplied by ``scale``.
 
-    def __init__(self, label: str, base: Manifold, shape: tuple[int, ...], coordinates: Coordinates, scale: float):
+    ``label`` is the ``repr``, and ``source`` the geoopt manifold that this stands for.
+    """
+
+    def __init__(
+        self, label: str, base: Manifold, shape: tuple[int, ...], coordinates: Coordinates, scale: float, source: Any
+    ) -> None:
         super().__init__()
         self.label, self.base, self.coordinates, self.scale = label, base, coordinates, scale
+        self.sources = (source,)  # as a submodule, it would decide the dtype and the device of runs
         self.shape, self.dim, self.log_scale = shape, base.dim, base.dim * math.log(scale)
         for fact in ("is_complex", "exact", "cannot_sample", "quotient", "has_distance", "factors"):
             setattr(self, fact, getattr(base, fact))
@@ -104,7 +118,16 @@ class Isometric(Manifold):
         self.injectivity_radius = base.injectivity_radius and base.injectivity_radius * scale
 
     def __repr__(self) -> str:
-        return f"from_geoopt({self.label}, {self.shape})"
+        return self.label
+
+    def learnable(self) -> list[Tensor]:
+        source = self.sources[0]
+        own = [*source.parameters(recurse=False), *source.buffers(recurse=False)]
+        return requiring_gradients(*own, *self.base.learnable())
+
+    def _isometry(self, like: Tensor) -> tuple[Coordinates, Length]:
+        """The coordinates and the scale, for points of this dtype and device."""
+        return self.coordinates, self.scale
 
     @property
     def noise_size(self) -> int:
@@ -122,77 +145,104 @@ class Isometric(Manifold):
     def has_reference(self) -> bool:
         return self.base.has_reference
 
-    def _up(self, x: Tensor, *vectors: Tensor) -> list[Tensor]:
-        return [self.coordinates.up(x), *[self.coordinates.push_up(x, vector) for vector in vectors]]
+    def _up(self, x: Tensor) -> Tensor:
+        return self._isometry(x)[0].up(x)
+
+    def _down(self, y: Tensor) -> Tensor:
+        return self._isometry(y)[0].down(y)
 
     def projx(self, x: Tensor) -> Tensor:
-        return self.coordinates.down(self.base.projx(*self._up(x)))
+        return self._down(self.base.projx(self._up(x)))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         if self.dim == self.size:
             return torch.broadcast_tensors(x, u)[1]
-        y, w = self._up(x, u)
-        return self.coordinates.push_down(y, self.base.proju(y, w))
+        chart = self._isometry(x)[0]
+        y = chart.up(x)
+        return chart.push_down(y, self.base.proju(y, chart.push_up(x, u)))
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        return self.scale**2 * self.base.inner(*self._up(x, u, u if v is None else v), keepdim=keepdim)
+        chart, scale = self._isometry(x)
+        other = None if v is None else chart.push_up(x, v)
+        return scale**2 * self.base.inner(chart.up(x), chart.push_up(x, u), other, keepdim=keepdim)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         return self.gaussian(x, self.components(x, u))
 
     def gaussian(self, x: Tensor, z: Tensor) -> Tensor:
-        y = self.coordinates.up(x)
-        return self.coordinates.push_down(y, self.base.gaussian(y, z / self.scale))
+        chart, scale = self._isometry(x)
+        y = chart.up(x)
+        return chart.push_down(y, self.base.gaussian(y, z / scale))
 
     def components(self, x: Tensor, gradient: Tensor) -> Tensor:
-        y = self.coordinates.up(x)
-        return self.base.components(y, self.coordinates.pull(y, gradient)) / self.scale
+        chart, scale = self._isometry(x)
+        y = chart.up(x)
+        return self.base.components(y, chart.pull(y, gradient)) / scale
 
     def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
-        start, velocity = self._up(x, v)
-        y, w = self.base.geodesic(start, velocity, bound / self.scale)
-        return self.coordinates.down(y), self.coordinates.push_down(y, w)
+        chart = self._isometry(x)[0]
+        y, w = self.base.geodesic(chart.up(x), chart.push_up(x, v), bound / self.scale)
+        return chart.down(y), chart.push_down(y, w)
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        chart = self._isometry(x)[0]
+        return chart.down(self.base.expmap(chart.up(x), chart.push_up(x, u)))
 
     def flow(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor | float]:
-        y, w, log_jacobian = self.base.flow(*self._up(x, v))
-        return self.coordinates.down(y), self.coordinates.push_down(y, w), log_jacobian
+        chart = self._isometry(x)[0]
+        y, w, log_jacobian = self.base.flow(chart.up(x), chart.push_up(x, v))
+        return chart.down(y), chart.push_down(y, w), log_jacobian
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
-        y, log_jacobian = self.base.walk(self.coordinates.up(x), c / self.scale)
-        return self.coordinates.down(y), log_jacobian
+        chart, scale = self._isometry(x)
+        y, log_jacobian = self.base.walk(chart.up(x), c / scale)
+        return chart.down(y), log_jacobian
+
+    def retract(self, x: Tensor, c: Tensor) -> Tensor:
+        chart, scale = self._isometry(x)
+        return chart.down(self.base.retract(chart.up(x), c / scale))
+
+    def interpolate(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor | None:
+        path = self.base.interpolate(self._up(x), self._up(y), t)
+        return None if path is None else self._down(path)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        return self.scale * self.base.dist(*self._up(x), *self._up(y), keepdim=keepdim)
+        chart, scale = self._isometry(x)
+        return scale * self.base.dist(chart.up(x), chart.up(y), keepdim=keepdim)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        start = self.coordinates.up(x)
-        return self.coordinates.push_down(start, self.base.logmap(start, *self._up(y)))
+        chart = self._isometry(x)[0]
+        start = chart.up(x)
+        return chart.push_down(start, self.base.logmap(start, chart.up(y)))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        (start, vector), end = self._up(x, v), self.coordinates.up(y)
-        return self.coordinates.push_down(end, self.base.transp(start, end, vector))
+        chart = self._isometry(x)[0]
+        end = chart.up(y)
+        return chart.push_down(end, self.base.transp(chart.up(x), end, chart.push_up(x, v)))
 
     def uniform(self, z: Tensor) -> Tensor:
-        return self.coordinates.down(self.base.uniform(z))
+        return self._down(self.base.uniform(z))
 
     def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return self.coordinates.down(self.base.base_point(dtype, device))
+        return self._down(self.base.base_point(dtype, device)).detach()
 
     def features(self, x: Tensor) -> Tensor:
-        return self.base.features(*self._up(x))
+        return self.base.features(self._up(x))
 
     def regauge(self, x: Tensor, z: Tensor) -> Tensor:
-        return self.coordinates.down(self.base.regauge(self.coordinates.up(x), z))
+        return self._down(self.base.regauge(self._up(x), z))
 
     def free_scales(self) -> list[float]:
         return self.base.free_scales()
 
     def free(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
-        free, log_density = self.base.free(*self._up(x))
-        return free, log_density + self.log_scale
+        chart, scale = self._isometry(x)
+        free, log_density = self.base.free(chart.up(x))
+        log_scale = self.dim * scale.log().expand(free.shape[:-1]) if isinstance(scale, Tensor) else self.log_scale
+        return free, log_density + log_scale
 
     def assemble(self, free: Tensor, z: Tensor) -> Tensor:
-        return self.coordinates.down(self.base.assemble(free, z))
+        return self._down(self.base.assemble(free, z))
 
     def parametrization(self) -> Parametrization | None:
         parametrization = self.base.parametrization()

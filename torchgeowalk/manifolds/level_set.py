@@ -8,6 +8,7 @@ from torchgeowalk.functions import Function, call, value_and_gradient
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.chart import integrate
+from torchgeowalk.manifolds.user_functions import closed_over, probe
 from torchgeowalk.randomness import Randomness
 
 _NEWTON_STEPS = 6
@@ -32,23 +33,13 @@ class LevelSet(Manifold):
         super().__init__()
         checks.function("constraint", constraint)
         self.function, self.shape = constraint, (checks.count("n", n, 2),)
-        probe = Randomness(0, torch.float32, torch.device("cpu")).normal(self.shape[0] + 1, *self.shape)
-        self.equations = self._count_equations(probe)
+        self.equations = probe(self.constraint, self.size).shape[-1]
         self.dim = self.shape[0] - self.equations
         if self.dim < 1:
             raise ValueError(f"constraint gives {self.equations} equations in {n} unknowns; it must give fewer.")
 
-    def _count_equations(self, probe: Tensor) -> int:
-        # The constraint may close over tensors of either precision, on any device.
-        devices = [torch.device("cpu"), torch.accelerator.current_accelerator(check_available=True)]
-        errors = []
-        for device in filter(None, devices):
-            for dtype in (torch.float32, torch.float64):
-                try:
-                    return self.constraint(probe.to(device, dtype)).shape[-1]
-                except RuntimeError as error:
-                    errors.append(error)
-        raise errors[0]
+    def learnable(self) -> list[Tensor]:
+        return closed_over(self.constraint, self.size)
 
     def constraint(self, x: Tensor) -> Tensor:
         return call("constraint", self.function, x, 1, wide=True).reshape(*x.shape[:-1], -1).to(x.dtype)

@@ -1,4 +1,3 @@
-import math
 from typing import Any
 
 import torch
@@ -7,38 +6,16 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.composite import Composite, check_factors
 from torchgeowalk.manifolds.parametrization import Parametrization, Pull
 from torchgeowalk.randomness import Randomness
-
-
-def combine_facts(whole: Manifold, parts: list[Manifold], copies: int = 1) -> None:
-    """Give a product what follows from its factors, each of which it holds ``copies`` times."""
-    for part in parts:
-        if not isinstance(part, Manifold):
-            raise TypeError(f"A factor must be a torchgeowalk manifold, got {part!r}. See gw.from_geoopt.")
-    whole.dim = copies * sum(part.dim for part in parts)
-    volumes = [part.log_volume for part in parts if part.log_volume is not None]
-    if len(volumes) == len(parts) or math.inf in volumes:
-        whole.log_volume = copies * sum(volumes)
-    bounds = [bound for part in parts for bound in part.curvature or ()]
-    if len(bounds) == 2 * len(parts):
-        bounds += [0.0] * (copies * len(parts) > 1)  # planes across two factors are flat
-        whole.curvature = (min(bounds), max(bounds))
-    radii = [part.injectivity_radius for part in parts if part.injectivity_radius is not None]
-    whole.injectivity_radius = min(radii) if len(radii) == len(parts) else None
-    whole.longest_step = max(part.longest_step for part in parts)
-    whole.reach = min(part.reach for part in parts)
-    whole.cannot_sample = next((part.cannot_sample for part in parts if part.cannot_sample), None)
-    whole.quotient = any(part.quotient for part in parts)
-    for fact in ("exact", "antipodal", "has_distance"):
-        setattr(whole, fact, all(getattr(part, fact) for part in parts))
 
 
 def _total(values: Tensor | float, copies: int) -> Tensor | float:
     return values.sum(-1) if isinstance(values, Tensor) else values * copies
 
 
-class Power(Manifold):
+class Power(Composite):
     """``k`` points of one manifold, as ``(k, *manifold.shape)``.
 
     >>> from torchgeowalk import Sphere
@@ -49,27 +26,17 @@ class Power(Manifold):
     def __init__(self, manifold: Manifold, k: int) -> None:
         super().__init__()
         self.k = self.factors = checks.count("k", k)
-        combine_facts(self, [manifold], self.k)
+        check_factors(manifold)
+        self._combine((manifold,), self.k)
+        self.flat = manifold.flat
         self.base, self.shape, self.is_complex = manifold, (self.k, *manifold.shape), manifold.is_complex
 
     def __repr__(self) -> str:
         return f"Power({self.base}, {self.k})"
 
-    @property
-    def noise_size(self) -> int:
-        return self.k * self.base.noise_size
-
-    @property
-    def uniform_size(self) -> int:
-        return self.k * self.base.uniform_size
-
-    @property
-    def free_size(self) -> int:
-        return self.k * self.base.free_size
-
-    @property
-    def has_reference(self) -> bool:
-        return self.base.has_reference
+    def current(self) -> Manifold:
+        base = self.base.current()
+        return self if base is self.base else Power(base, self.k)
 
     def _split(self, z: Tensor) -> Tensor:
         return z.reshape(*z.shape[:-1], self.k, z.shape[-1] // self.k)
@@ -128,6 +95,9 @@ class Power(Manifold):
     def retract(self, x: Tensor, c: Tensor) -> Tensor:
         return self.base.retract(x, self._split(c))
 
+    def interpolate(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor | None:
+        return self.base.interpolate(x, y, t.unsqueeze(-1))
+
     def uniform(self, z: Tensor) -> Tensor:
         return self.base.uniform(self._split(z))
 
@@ -139,9 +109,6 @@ class Power(Manifold):
 
     def regauge(self, x: Tensor, z: Tensor) -> Tensor:
         return self.base.regauge(x, self._split(z))
-
-    def free_scales(self) -> list[float]:
-        return self.base.free_scales() * self.k
 
     def free(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
         free, log_density = self.base.free(x)
@@ -165,7 +132,7 @@ class _PowerParametrization(Parametrization):
         return self.base.unbounded * self.k
 
     def _split(self, q: Tensor) -> Tensor:
-        return q.unflatten(-1, (self.k, -1))
+        return torch.unflatten(q, -1, (self.k, -1))
 
     def lift(self, x: Tensor, random: Randomness) -> Tensor:
         return self.base.lift(x, random).flatten(-2)

@@ -7,12 +7,12 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.composite import Composite, check_factors
 from torchgeowalk.manifolds.parametrization import Parametrization, Pull
-from torchgeowalk.manifolds.power import combine_facts
 from torchgeowalk.randomness import Randomness
 
 
-class Product(Manifold):
+class Product(Composite):
     """One point of each factor, in one flat real tensor laid out as in ``geoopt.ProductManifold``.
 
     A complex factor is stored as pairs of real and imaginary parts; ``unpack`` gives it back as complex.
@@ -28,32 +28,27 @@ class Product(Manifold):
         super().__init__()
         if not manifolds:
             raise ValueError("Product needs at least one manifold.")
-        combine_facts(self, list(manifolds))
+        check_factors(*manifolds)
+        self._combine(manifolds, 1)
+        self.flat = all(part.flat for part in manifolds)
         self.manifolds = torch.nn.ModuleList(manifolds)
-        self.parts = manifolds  # a tuple is much faster to loop over
         self.sizes = [part.size for part in manifolds]
-        self.noise_sizes = [part.noise_size for part in manifolds]
-        self.uniform_sizes = [part.uniform_size for part in manifolds]
         self.shape = (sum(self.sizes),)
 
     def __repr__(self) -> str:
         return f"Product({', '.join(map(repr, self.parts))})"
 
-    @property
-    def noise_size(self) -> int:
-        return sum(self.noise_sizes)
+    def current(self) -> Manifold:
+        parts = tuple(part.current() for part in self.parts)
+        return self if parts == self.parts else Product(*parts)
 
     @property
-    def uniform_size(self) -> int:
-        return sum(self.uniform_sizes)
+    def noise_sizes(self) -> list[int]:
+        return [part.noise_size for part in self.parts]
 
     @property
-    def free_size(self) -> int:
-        return sum(part.free_size for part in self.parts)
-
-    @property
-    def has_reference(self) -> bool:
-        return all(part.has_reference for part in self.parts)
+    def uniform_sizes(self) -> list[int]:
+        return [part.uniform_size for part in self.parts]
 
     def unpack(self, x: Tensor) -> tuple[Tensor, ...]:
         """The factors of points ``(..., size)``, each with its own shape."""
@@ -141,6 +136,10 @@ class Product(Manifold):
     def retract(self, x: Tensor, c: Tensor) -> Tensor:
         return self._join(self._each("retract", x, extra=c.split(self.noise_sizes, -1)))
 
+    def interpolate(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor | None:
+        points = self._each("interpolate", x, y, extra=[t] * len(self.parts))
+        return None if any(point is None for point in points) else self._join(points)
+
     def uniform(self, z: Tensor) -> Tensor:
         return self._join(self._each("uniform", extra=z.split(self.uniform_sizes, -1)))
 
@@ -152,9 +151,6 @@ class Product(Manifold):
 
     def regauge(self, x: Tensor, z: Tensor) -> Tensor:
         return self._join(self._each("regauge", x, extra=z.split(self.uniform_sizes, -1)))
-
-    def free_scales(self) -> list[float]:
-        return [scale for part in self.parts for scale in part.free_scales()]
 
     def free(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
         coordinates, log_densities = zip(*self._each("free", x), strict=True)

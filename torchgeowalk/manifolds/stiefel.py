@@ -92,6 +92,9 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
             raise NotImplementedError(f"{self} has no closed-form logarithm.")
         return heading(x[..., 0], y[..., 0]).unsqueeze(-1)
 
+    def interpolate(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor | None:
+        return super().interpolate(x, y, t) if self.has_distance else self.projx(x + self.per_point(t) * (y - x))
+
     def uniform(self, z: Tensor) -> Tensor:
         return linalg.qr(self.unflatten(z))[0]
 

@@ -49,9 +49,13 @@ class Region:
         return Intersection(self, other) if isinstance(other, Region) else NotImplemented
 
     def renewed(self, batch: int | None) -> Self:
-        """A copy that follows the present values, and carries the gradients, of the tensors that it was given."""
-        region = type(self)(self.manifold, *self.given) if self.given else copy.copy(self)
-        region.batch = batch
+        """A copy that follows the present values, and carries the gradients, of the tensors that it was given.
+
+        Its manifold is fixed at the present curvatures and scales.
+        """
+        manifold = self.manifold.current()
+        region = type(self)(manifold, *self.given) if self.given else copy.copy(self)
+        region.manifold, region.batch = manifold, batch
         return region
 
     def prepared(self, dtype: torch.dtype, device: torch.device, batch: int | None) -> Self:
