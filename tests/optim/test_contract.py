@@ -73,8 +73,9 @@ def test_a_foreign_or_newer_state_is_refused(build):
     with pytest.raises(ValueError, match="another optimizer"):
         optimizer.load_state_dict(torch.optim.Adam(model.parameters()).state_dict())
     newer = optimizer.state_dict()
-    newer["annealing"]["format"] += 1
-    with pytest.raises(ValueError, match="format 2"):
+    kind, version, run = newer["param_groups"][0]["annealing"]
+    newer["param_groups"][0]["annealing"] = kind, version + 1, run
+    with pytest.raises(ValueError, match=f"format {version + 1}"):
         optimizer.load_state_dict(newer)
 
 
@@ -105,7 +106,7 @@ def test_hooks_fire_once(build):
     optimizer = build(model.parameters())
     optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
     optimizer.register_step_post_hook(lambda *_: calls.append("after"))
-    optimizer.register_state_dict_post_hook(lambda _, saved: calls.append("annealing" in saved))
+    optimizer.register_state_dict_post_hook(lambda _, saved: calls.append("annealing" in saved["param_groups"][0]))
     optimizer.register_load_state_dict_post_hook(lambda _: calls.append("loaded"))
     optimizer.load_state_dict(optimizer.state_dict())
     train(model, optimizer, [0])

@@ -1,6 +1,7 @@
 """The part of ``torch.optim.Optimizer``'s contract that both optimizers share."""
 
 import copy
+import dataclasses
 import math
 import threading
 import weakref
@@ -12,22 +13,43 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchgeowalk import checks
-from torchgeowalk.optim.parameters import Slot, slots_of
+from torchgeowalk.optim.parameters import Slot, is_sharded, slots_of
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.runtime.report import Report
 from torchgeowalk.runtime.tensorboard import TensorBoardLog, Writer
 from torchgeowalk.schedules import Fixed, Schedule
 
-#: The version of ``state_dict()[KEY]``.
-KEY, FORMAT = "annealing", 1
+#: Every group holds the tuple ``(optimizer's name, FORMAT, run)`` under this key. Format 1 had it beside the groups.
+KEY, FORMAT = "annealing", 2
+#: Keys of a group that hold objects. A ``state_dict`` has their descriptions, and loading it keeps the objects.
+CONSTRAINTS = ("manifold", "region")
+#: Keys that change what Adam does, with the values at which they do not. One that we would ignore is an error.
+ADAM_KEYS = {
+    "betas": None,
+    "eps": None,
+    "weight_decay": 0,
+    "maximize": False,
+    "amsgrad": False,
+    "capturable": False,
+    "differentiable": False,
+}
+#: Odd, so that all steps of a stream differ in the low 32 bits of their seeds, which are all that a CPU reads.
+SEED_FACTOR, STEP_FACTOR, STREAM_FACTOR = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03, 0x8CB92BA72F3D8DD7
+SEEDS = 2**52  # a double holds any of them
 
 
 class AnnealingOptimizer(torch.optim.Optimizer):
-    """Seeds, checkpoints, copies, ranks and logging.
+    """Manifolds, seeds, checkpoints, copies, ranks and logging.
 
-    What belongs to the run and not to one parameter is in ``run``, as plain numbers and tensors. It is saved under a
-    key of its own, because torch casts all that is in ``state`` to the parameter's dtype.
+    What belongs to the run and not to one parameter is in ``run``, as plain numbers and tensors. It lives in
+    ``param_groups``, which every tool for checkpoints saves and none casts to a parameter's dtype. There it is inside
+    a tuple, which ``torch.distributed.checkpoint`` stores whole, so its keys and shapes are free to change.
     """
+
+    _kind: str
+    _copied: tuple[str, ...] = ("schedule", "total_steps", "distributed", "_run")
+    #: Whether the optimizer keeps tensors for each parameter in ``state``, sharded as the parameter is.
+    _per_parameter = False
 
     def __init__(
         self,
@@ -41,13 +63,29 @@ class AnnealingOptimizer(torch.optim.Optimizer):
     ) -> None:
         if schedule is not None and not isinstance(schedule, Schedule):
             raise TypeError(f"schedule must be one of gw.schedules, such as Geometric(1.0, 0.99), got {schedule!r}.")
-        self.schedule, self.distributed = schedule if isinstance(schedule, Fixed) else None, distributed
+        self.schedule = schedule if isinstance(schedule, Fixed) else None
+        self.distributed = distributed
         self.total_steps = None if total_steps is None else checks.count("total_steps", total_steps)
-        self.run: dict[str, Any] = {"seed": Randomness(seed, torch.float32, torch.device("cpu")).seed, "steps": 0}
-        self.slots: list[Slot] = []
+        self._run: dict[str, Any] = {"seed": Randomness(seed, torch.float32, torch.device("cpu")).seed, "steps": 0}
+        self._slots: list[Slot] = []
+        #: For each group, what its slots were made from, and the slots.
+        self._known: list[tuple[list[Any], list[Slot]]] = []
         self._forget()
         super().__init__(params, defaults)
         self.log_to(writer)
+
+    @property
+    def run(self) -> dict[str, Any]:
+        """The seed, the count of steps, and whatever else belongs to no one parameter."""
+        # A wrapper such as ZeroRedundancyOptimizer restores a checkpoint by writing into the groups.
+        self._run = next((group[KEY][-1] for group in self.param_groups if KEY in group), self._run)
+        return self._run
+
+    @run.setter
+    def run(self, run: dict[str, Any]) -> None:
+        self._run = run
+        for group in self.param_groups:
+            group[KEY] = self._kind, FORMAT, run
 
     @property
     def temperature(self) -> float:
@@ -64,73 +102,137 @@ class AnnealingOptimizer(torch.optim.Optimizer):
         settings = {"optimizer": type(self).__name__, "schedule": self.schedule, "total_steps": self.total_steps}
         return settings | self.defaults | {"seed": self.run["seed"]}
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        try:
-            self._check_group(param_group)
-            slots = slots_of(param_group, len(self.param_groups) - 1)
+    # Groups
+
+    @property
+    def slots(self) -> list[Slot]:
+        """The parameters that can be trained, as ``param_groups`` has them now, at their present curvatures."""
+        if [_marks(group) for group in self.param_groups] != [marks for marks, _ in self._known]:
+            self.run = self.run
+            known = []
+            for index, group in enumerate(self.param_groups):
+                if index < len(self._known) and self._known[index][0] == _marks(group):
+                    known.append(self._known[index])
+                else:
+                    slots = self._admit(index)
+                    known.append((_marks(group), slots))
+            self._known, self._slots = known, [slot for _, slots in known for slot in slots]
+            self._forget()
+        if any(not slot.plain and slot.manifold.current() is not slot.manifold for slot in self._slots):
+            self._slots = [dataclasses.replace(slot, manifold=slot.manifold.current()) for slot in self._slots]
+            self._forget()
+        return self._slots
+
+    def _admit(self, index: int) -> list[Slot]:
+        """Check a group that is new or was edited."""
+        group = self.param_groups[index]
+        for name, default in self.defaults.items():
+            group.setdefault(name, default)
+        self._check_group(group)
+        slots = slots_of(group, index)
+        with FullPrecision(slots):
             for slot in slots:
-                if slot.parameter.requires_grad:
+                if not self._per_parameter:
+                    if is_sharded(slot.parameter):
+                        raise TypeError(
+                            f"{slot.name} is sharded, but {self._kind} needs whole parameters. Use "
+                            "DistributedDataParallel in place of fully_shard, or gw.optim.AnnealedLangevin."
+                        )
+                    # torch.distributed.checkpoint calls step() without a closure if it finds no entry.
+                    self.state.setdefault(slot.parameter, {})
+                if group.get("manifold") is not None and not hasattr(slot.parameter, "manifold"):
+                    slot.constrain()
+                if slot.parameter.requires_grad and not slot.plain:
                     slot.checked()
+        return slots
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, which may name a ``manifold`` for its plain parameters, and a ``region`` that they stay in."""
+        run = self.run
+        super().add_param_group(param_group)
+        self.run = run
+        try:
+            _ = self.slots
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
-        self.slots += slots
 
     def _check_group(self, group: dict[str, Any]) -> None:
         if not 0 <= checks.number("lr", group["lr"]) < math.inf:
             raise ValueError(f"lr must be finite and not negative, got {group['lr']!r}.")
+        for key, neutral in ADAM_KEYS.items():
+            if key not in self.defaults and group.get(key, neutral) != neutral:
+                raise ValueError(f"A group has {key}={group[key]!r}, which {self._kind} does not support. Remove it.")
 
     # Checkpoints and copies
 
     def state_dict(self) -> dict[str, Any]:
-        """Only tensors and plain values, so ``weights_only=True`` reads it. Regions and schedules are left out."""
+        """Only tensors and plain values, under ``state`` and ``param_groups``, so ``weights_only=True`` reads it."""
 
         def complete(_: Any, saved: dict[str, Any]) -> None:
+            record = self._kind, FORMAT, copy.deepcopy(self.run)
             for group in saved["param_groups"]:
-                group.pop("region", None)
-            saved[KEY] = {"format": FORMAT, "optimizer": self._kind, "run": copy.deepcopy(self.run)}
+                group.update({key: repr(group[key]) for key in CONSTRAINTS if group.get(key) is not None})
+                group[KEY] = record
 
         with self.register_state_dict_post_hook(complete, prepend=True):  # so that the user's hooks see all of it
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        regions, saved = [group.get("region") for group in self.param_groups], {}
+        """Resume from ``state_dict()`` of this or an earlier release. Manifolds and regions stay this optimizer's."""
+        present, saved = self.param_groups, {}
 
-        def check(_: Any, loaded: dict[str, Any]) -> None:
-            header = loaded.get(KEY, {})
-            if header.get("optimizer") != self._kind:
-                found = header.get("optimizer", "another optimizer")
-                raise ValueError(f"This state_dict was saved by {found}, so {self._kind} cannot load it.")
-            if header["format"] != FORMAT:
-                raise ValueError(
-                    f"This state_dict has format {header['format']}, but this version of torchgeowalk reads format "
-                    f"{FORMAT}. Load it with the version that saved it."
-                )
-            saved.update(loaded)
+        def prepare(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
+            saved.update(self._readable(loaded))
+            for index, (group, old) in enumerate(zip(present, saved["param_groups"], strict=False)):
+                for key in CONSTRAINTS:
+                    if old.get(key) is not None and group.get(key) is None:
+                        raise ValueError(f"Group {index} was saved with the {key} {old[key]}. Give it that here too.")
+            return saved | {"state": {}}  # torch would round the state to half precision, or share it with its source
 
         def complete(_: Any) -> None:
-            self._forget()
-            self.run = copy.deepcopy(saved[KEY]["run"])
-            for group, old, region in zip(self.param_groups, saved["param_groups"], regions, strict=True):
-                group.update({} if region is None else {"region": region})
+            for group, before, old in zip(self.param_groups, present, saved["param_groups"], strict=True):
+                group.update({key: before[key] for key in CONSTRAINTS if key in before})
                 for parameter, index in zip(group["params"], old["params"], strict=True):
-                    if index in saved["state"]:  # torch's own is rounded to half precision, or shared with the source
-                        self.state[parameter] = moved(copy.deepcopy(saved["state"][index]), parameter.device)
+                    if index in saved["state"] or not self._per_parameter:
+                        state = copy.deepcopy(saved["state"].get(index, {}))
+                        self.state[parameter] = moved(state, parameter.device)
+            self.run = self.run
 
-        with self.register_load_state_dict_pre_hook(check), self.register_load_state_dict_post_hook(complete, True):
+        with self.register_load_state_dict_pre_hook(prepare), self.register_load_state_dict_post_hook(complete, True):
             super().load_state_dict(state_dict)
 
-    _kind: str
-    _copied: tuple[str, ...] = ("schedule", "total_steps", "distributed", "slots", "run")
+    def _readable(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A ``state_dict`` in today's format, or an error."""
+        if KEY in saved:
+            kind, version, run = (saved[KEY][name] for name in ("optimizer", "format", "run"))
+        else:
+            records = (group[KEY] for group in saved["param_groups"] if KEY in group)
+            kind, version, run = next(records, ("another optimizer", FORMAT, {}))
+        if kind != self._kind:
+            raise ValueError(f"This state_dict was saved by {kind}, so {self._kind} cannot load it.")
+        if version > FORMAT:
+            raise ValueError(
+                f"This state_dict has format {version}, but this version of torchgeowalk reads formats up to "
+                f"{FORMAT}. Load it with the version that saved it."
+            )
+        state, groups = saved["state"], [dict(group) for group in saved["param_groups"]]
+        if version == 1:
+            state, run = copy.deepcopy((state, run))
+            self._migrate(run, groups, state)
+        return {"state": state, "param_groups": [group | {KEY: (kind, FORMAT, run)} for group in groups]}
+
+    def _migrate(self, run: dict[str, Any], groups: list[dict[str, Any]], state: dict[Any, Any]) -> None:
+        """Bring the parts of a ``state_dict`` of format 1 up to date, in place."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy does not log, since it would draw over this one's curves. See ``log_to``."""
         kept = {name: getattr(self, name) for name in self._copied}
-        return super().__getstate__() | kept | {"_log": None}
+        return super().__getstate__() | kept | {"_log": None, "_known": [], "_slots": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self.defaults.pop("differentiable")  # which torch has just added
         self._forget()
 
     # Steps
@@ -147,12 +249,9 @@ class AnnealingOptimizer(torch.optim.Optimizer):
             self.run["seed"] = int(seed)
 
     def _seed(self, stream: int = 0) -> int:
-        """Of this step's random numbers. With no generator's state to save, a run can resume on any device.
-
-        The odd multipliers keep all steps of a stream distinct in the low 32 bits, which are all that a CPU reads.
-        """
-        mixed = (self.run["seed"] + 1) * 0x9E3779B97F4A7C15 + self.run["steps"] * 0xD1B54A32D192ED03
-        return (mixed + stream * 0x8CB92BA72F3D8DD7) % 2**52
+        """Of this step's random numbers. With no generator's state to save, a run can resume on any device."""
+        run = self.run
+        return ((run["seed"] + 1) * SEED_FACTOR + run["steps"] * STEP_FACTOR + stream * STREAM_FACTOR) % SEEDS
 
     # Logging
 
@@ -171,6 +270,13 @@ class AnnealingOptimizer(torch.optim.Optimizer):
     def _report(self, make: Callable[[], Report]) -> None:
         if self._log is not None and not (self._log.owns_writer and self._shared and torch.distributed.get_rank()):
             self._log.offer(make)
+
+
+def _marks(group: dict[str, Any]) -> list[Any]:
+    """What a group's slots depend on, in a form that is quick to compare."""
+    lazy = torch.nn.parameter.UninitializedParameter
+    shapes = [None if isinstance(p, lazy) else (id(p), p.shape) for p in group["params"]]
+    return [list(group), group.get("manifold"), group.get("region"), shapes]
 
 
 def _release(log: TensorBoardLog) -> None:

@@ -72,6 +72,7 @@ class AnnealedLangevin(AnnealingOptimizer):
     """
 
     _kind = "AnnealedLangevin"
+    _per_parameter = True
 
     def __init__(
         self,
