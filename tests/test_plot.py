@@ -2,6 +2,7 @@ import dataclasses
 import subprocess
 import sys
 
+import devices
 import matplotlib
 import numpy
 import pytest
@@ -34,7 +35,7 @@ def test_sphere_shows_the_draws_and_faces_them(draws):
     ax = gw.plot.sphere(draws, most=500)
     dots = ax.collections[-1]
     x = scattered(dots)
-    assert x.shape == (500, 3) and numpy.isin(x[:, 0], draws.points[..., 0].numpy()).all()
+    assert x.shape == (500, 3) and numpy.isin(x[:, 0], devices.host(draws.points[..., 0])).all()
     assert numpy.allclose(dots.get_array(), 20 * x[:, 1], atol=1e-4)
     assert abs(ax.azim - 90) < 5 and abs(ax.elev) < 5
 
@@ -53,9 +54,10 @@ def test_rotations_show_where_each_axis_goes():
 
 def test_traces_follow_walkers(draws):
     ax = gw.plot.traces(draws, most=3)
-    assert len(ax.lines) == 3 and numpy.array_equal(ax.lines[-1].get_ydata(), draws.log_prob[-1])
+    assert len(ax.lines) == 3 and numpy.array_equal(ax.lines[-1].get_ydata(), devices.host(draws.log_prob[-1]))
     assert ax.lines[0].get_xdata()[1] == draws.thin
-    assert numpy.array_equal(gw.plot.traces(draws, f=lambda x: x[:, 2]).lines[0].get_ydata(), draws.points[0, :, 2])
+    heights = gw.plot.traces(draws, f=lambda x: x[:, 2]).lines[0].get_ydata()
+    assert numpy.array_equal(heights, devices.host(draws.points[0, :, 2]))
 
 
 @pytest.mark.parametrize("manifold", [gw.Unitary(2), gw.Grassmann(4, 2)], ids=str)

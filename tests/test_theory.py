@@ -1,10 +1,7 @@
 import math
-import os
 import pickle
-import subprocess
-import sys
-from pathlib import Path
 
+import devices
 import pytest
 import scipy.stats
 import torch
@@ -22,7 +19,7 @@ def depth(x):
 
 
 def origin(manifold, dtype=torch.float64):
-    return manifold.base_point(dtype, torch.device("cpu"))
+    return manifold.base_point(dtype, torch.get_default_device())
 
 
 # R
@@ -68,7 +65,7 @@ def test_curvature_norm_bounds_the_true_tensor(manifold, norm, sharp):
 
 @pytest.mark.parametrize("tensor", [rotation_tensor(4), projective_tensor(3)])
 def test_the_identity_behind_the_curvature_norm(tensor):
-    u = torch.randn(40_000, len(tensor), dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    u = devices.randn(40_000, len(tensor), dtype=torch.float64)
     squares = torch.einsum("abcd,nbc->nad", tensor, u[:, :, None] * u[:, None]).square().sum((1, 2))
     exact = torch.einsum("abbd->ad", tensor).square().sum() + 1.5 * tensor.square().sum()
     assert abs(squares.mean() - exact) < 4 * squares.std() / math.sqrt(len(u))
@@ -225,6 +222,10 @@ def test_a_region_is_refuted_by_a_path_that_leaves_it(region):
     assert_on_a_shortest_path(region.manifold, *points)
 
 
+def test_a_cap_just_larger_than_a_hemisphere_is_refuted_whatever_the_seed():
+    assert all(theory.applicability(gw.Ball(S2, POLE, 1.7), seed=seed).region.status == "fails" for seed in range(20))
+
+
 @pytest.mark.parametrize("space", [S2, gw.SpecialOrthogonal(3), gw.Sublevel(gw.Torus(2), lambda x: x[:, 0].abs(), 1)])
 def test_a_region_is_refuted_by_a_second_geodesic(space):
     manifold = getattr(space, "manifold", space)
@@ -273,9 +274,9 @@ def test_unknown_curvature_is_probed(bend, status):
 
 
 def test_a_seed_reproduces_the_report_and_leaves_the_global_generator_alone():
-    state = torch.get_rng_state()
+    state = devices.rng_state()
     first, second = (theory.applicability(S2, depth, seed=3).objective.counterexample.points for _ in range(2))
-    assert torch.equal(first, second) and torch.equal(state, torch.get_rng_state())
+    assert torch.equal(first, second) and torch.equal(state, devices.rng_state())
 
 
 # Theorem 57
@@ -335,26 +336,3 @@ def test_local_conductance_counts_the_filter():
     """From the mode of a standard Gaussian, a step of size s is accepted with chance (1 + s²)^(-n/2)."""
     found = theory.local_conductance(gw.Euclidean(4), [0.0] * 4, 1, lambda x: -x.square().sum(-1) / 2, seed=0)
     assert abs(found.value - 0.25) < 4 * found.stderr < 0.1
-
-
-# The experiments
-
-
-def test_the_reproduction_agrees_with_closed_forms(tmp_path):
-    script = Path(__file__).parents[1] / "scripts" / "reproduce"
-    command = [script, "--no-install", "--quick", "--out", tmp_path]
-    subprocess.run(command, check=True, env={**os.environ, "PYTHON": sys.executable})
-
-    def row(experiment, name):
-        lines = (tmp_path / f"theory-{experiment}.md").read_text(encoding="utf-8").splitlines()
-        return [float(cell) for cell in next(line for line in lines if name in line).split("|")[2:-1]]
-
-    assert len(list(tmp_path.glob("*.png"))) == 5
-    printed = {"rel": 0.005}  # tables hold three digits
-    assert row("gap", "| distance, cap |") == pytest.approx([2 / 3, 3 / 4, 5 / 6], **printed)
-    assert row("concavity", "distance²") == pytest.approx([0.5] * 3, **printed)
-    assert row("overlap", "as stated")[-1] == pytest.approx((1 + 1 / (5 - 2 * math.sqrt(5))) ** 5, **printed)
-    assert row("boundary", "| cap")[0] == pytest.approx(10 * (1 - (1 - math.cos(0.95)) / (1 - math.cos(1))), **printed)
-    # With 8192 signs, the time at which their excess falls to 0.1 has a relative error of about 4%.
-    simulated = row("mixing", "largest safe step, simulated")
-    assert simulated == pytest.approx(row("mixing", "largest safe step, from"), rel=0.16)

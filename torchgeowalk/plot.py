@@ -20,17 +20,35 @@ if TYPE_CHECKING:
 
 __all__ = ["history", "rotations", "sphere", "traces"]
 
+TOLERANCE = 1e-3  # a point this near to the manifold looks to be on it
+BAND = 0.05, 0.95  # the quantiles between which traces shades the walkers
+FACING = 0.1  # a mean direction shorter than this is no reason to turn the globe
+#: Every five degrees, so that the wires look round; one in six is drawn.
+LONGITUDES = numpy.linspace(0, 2 * math.pi, 73)
+COLATITUDES = numpy.linspace(0, math.pi, 37)
+WIRES = {"rstride": 6, "cstride": 6, "color": "0.75", "linewidth": 0.4}
+ZOOM = 1.5  # the globe fills the space that the hidden axes leave
+LEGEND_CORNER = 0.88, 1  # clear of the globe
+TRACE_WIDTH = 0.8  # thin enough for crossing traces to be told apart
+
 
 def sphere(
     draws: Samples | Tensor, ax: "Axes | None" = None, *, problem: int | None = None, most: int = 4000, **style: Any
 ) -> "Axes":
     """Draws on S², or unit vectors ``(..., 3)``, on a globe that is turned to face them.
 
-    At most ``most`` draws are shown, coloured by their log density. ``problem`` picks one of a batch, and ``style``
-    goes to ``scatter``. Given axes must have ``projection="3d"``.
+    Args:
+        draws: A result of ``gw.sample``, which is coloured by its log density, or points.
+        ax: Axes with ``projection="3d"``. By default, a new figure's.
+        problem: Which problem of a batch to show.
+        most: How many draws to show at most.
+        style: For matplotlib's ``scatter``.
+
+    Returns:
+        The axes.
     """
     x, log_prob = _points(draws, (3,), "S²", problem, most)
-    if not numpy.allclose(numpy.linalg.norm(x, axis=-1), 1, atol=1e-3):
+    if not numpy.allclose(numpy.linalg.norm(x, axis=-1), 1, atol=TOLERANCE):
         raise ValueError("draws must lie on S², but some are not unit vectors. Plot them with matplotlib's scatter.")
     ax = _globe(ax, x)
     shade = {"c": log_prob} if numpy.ptp(log_prob) > 0 and "color" not in style else {}
@@ -43,15 +61,23 @@ def rotations(
 ) -> "Axes":
     """Draws on SO(3), or matrices ``(..., 3, 3)``, as the places to which they send the x, y and z axes.
 
-    The options are those of ``sphere``.
+    Args:
+        draws: A result of ``gw.sample``, or points.
+        ax: Axes with ``projection="3d"``. By default, a new figure's.
+        problem: Which problem of a batch to show.
+        most: How many draws to show at most.
+        style: For matplotlib's ``scatter``.
+
+    Returns:
+        The axes.
     """
     x = _points(draws, (3, 3), "SO(3)", problem, most)[0]
-    if not numpy.allclose(x.swapaxes(-1, -2) @ x, numpy.eye(3), atol=1e-3):
+    if not numpy.allclose(x.swapaxes(-1, -2) @ x, numpy.eye(3), atol=TOLERANCE):
         raise ValueError("draws must be rotations, but some are not orthogonal. Project them with projx first.")
     ax = _globe(ax, x.sum(-1) / math.sqrt(3))
     for column, (name, color) in enumerate(zip("xyz", ("tab:red", "tab:green", "tab:blue"), strict=True)):
         ax.scatter(*x[..., column].T, **{"s": 4, "linewidths": 0, "color": color, "label": f"{name} axis", **style})
-    ax.legend(loc="upper left", bbox_to_anchor=(0.88, 1), markerscale=3, frameon=False)
+    ax.legend(loc="upper left", bbox_to_anchor=LEGEND_CORNER, markerscale=3, frameon=False)
     return ax
 
 
@@ -60,8 +86,16 @@ def traces(
 ) -> "Axes":
     """A statistic along ``most`` walkers from across the islands, over the central 90% of all walkers.
 
-    ``f`` maps points ``(n, *shape)`` to ``(n,)``. By default it is the log density or, where that is constant, the
-    first coordinate that varies and is the same for every representative of a point.
+    Args:
+        draws: A result of ``gw.sample``.
+        ax: The axes to draw on. By default, a new figure's.
+        f: Maps points ``(n, *shape)`` to ``(n,)``. By default it is the log density or, where that is constant, the
+            first coordinate that varies and is the same for every representative of a point.
+        problem: Which problem of a batch to show.
+        most: How many walkers to follow.
+
+    Returns:
+        The axes.
     """
     if not isinstance(draws, Samples):
         raise TypeError(f"draws must be the result of gw.sample, got {type(draws).__name__}.")
@@ -77,15 +111,23 @@ def traces(
         values, label = features[..., index], f"coordinate {index}"
     lines, ax = _array(values), _axes(ax)
     steps = draws.thin * numpy.arange(lines.shape[1])
-    ax.fill_between(steps, *numpy.quantile(lines, [0.05, 0.95], axis=0), color="0.9", label="90% of walkers")
-    ax.plot(steps, lines[_spaced(len(lines), most)].T, linewidth=0.8, marker="." if len(steps) == 1 else None)
+    ax.fill_between(steps, *numpy.quantile(lines, BAND, axis=0), color="0.9", label="90% of walkers")
+    ax.plot(steps, lines[_spaced(len(lines), most)].T, linewidth=TRACE_WIDTH, marker="." if len(steps) == 1 else None)
     ax.set(xlabel="step", ylabel=label)
     ax.legend(frameon=False)
     return ax
 
 
 def history(best: Minimum, ax: "Axes | None" = None) -> "Axes":
-    """The best value so far against the evaluations spent, with the temperature on a second scale to the right."""
+    """The best value so far against the evaluations spent, with the temperature on a second scale to the right.
+
+    Args:
+        best: A result of ``gw.anneal``.
+        ax: The axes to draw on. By default, a new figure's.
+
+    Returns:
+        The axes of the best value.
+    """
     if not isinstance(best, Minimum):
         raise TypeError(f"best must be the result of gw.anneal, got {type(best).__name__}.")
     temperature, values, evaluations = map(_array, best.history)
@@ -149,13 +191,13 @@ def _globe(ax: Any, directions: numpy.ndarray) -> Any:
     ax = _axes(ax, "3d")
     if getattr(ax, "name", None) != "3d":
         raise ValueError(f'ax must be three-dimensional, got {ax!r}. Make it with add_subplot(projection="3d").')
-    longitude, polar = numpy.meshgrid(numpy.linspace(0, 2 * math.pi, 73), numpy.linspace(0, math.pi, 37))
+    longitude, polar = numpy.meshgrid(LONGITUDES, COLATITUDES)
     grid = numpy.sin(polar) * numpy.cos(longitude), numpy.sin(polar) * numpy.sin(longitude), numpy.cos(polar)
-    ax.plot_wireframe(*grid, rstride=6, cstride=6, color="0.75", linewidth=0.4)
+    ax.plot_wireframe(*grid, **WIRES)
     x, y, z = mean = directions.mean(0)
-    if numpy.linalg.norm(mean) > 0.1:
+    if numpy.linalg.norm(mean) > FACING:
         ax.view_init(math.degrees(math.atan2(z, math.hypot(x, y))), math.degrees(math.atan2(y, x)))
     ax.set(xlim=(-1, 1), ylim=(-1, 1), zlim=(-1, 1), proj_type="ortho")
-    ax.set_box_aspect((1, 1, 1), zoom=1.5)
+    ax.set_box_aspect((1, 1, 1), zoom=ZOOM)
     ax.set_axis_off()
     return ax

@@ -1,4 +1,8 @@
-"""The guarantees of Goyal and Shetty (2019): what they promise, and whether they apply to a problem."""
+"""The guarantees of Goyal and Shetty (2019): what they promise, and whether they apply to a problem.
+
+Theorems are numbered as in N. Goyal and A. Shetty, "Sampling and Optimization on Convex Sets in Riemannian Manifolds
+of Non-Negative Curvature", Conference on Learning Theory, 2019.
+"""
 
 from torchgeowalk.theory.bounds import (
     Bound,

@@ -8,6 +8,11 @@ from torchgeowalk import checks
 from torchgeowalk.schedules import GoyalShetty
 from torchgeowalk.theory.parameters import Geometry
 
+#: Theorem 38 needs ``step² <= 1 / (OVERLAP_DIVISOR √n R)``.
+OVERLAP_DIVISOR = 100
+#: Theorem 53 needs a local conductance above this.
+LEAST_CONDUCTANCE = 0.04
+
 
 class Bound(float):
     """A number from a theorem, which can be used as any float.
@@ -41,6 +46,13 @@ def safe_step(geometry: Geometry, s: float = 0.5) -> Bound:
     Up to that step, the walk's s-conductance is of order ``step / D``: sets of mass below ``s`` are left out of
     account. Theorem 3 takes ``s = epsilon / (2 * warmness)``.
 
+    Args:
+        geometry: The region's parameters, from :func:`geometry`.
+        s: At most 0.5.
+
+    Returns:
+        The step, for ``gw.kernels.GeodesicWalk``.
+
     >>> safe_step(Geometry(dim=4, curvature_norm=0, inner_radius=1, diameter=2))
     0.015625 as the largest step (Theorem 48)
     """
@@ -52,7 +64,16 @@ def safe_step(geometry: Geometry, s: float = 0.5) -> Bound:
 
 def mixing_time(geometry: Geometry, *, epsilon: float, warmness: float) -> Bound:
     """Theorem 3: ``O(H² D² n³ (R + 1) / (r² ε²) · log(H / ε))`` steps bring the uniform walk within ``epsilon`` in
-    total variation, from a start whose density is at most ``H = warmness`` times the target's."""
+    total variation, from a start whose density is at most ``H = warmness`` times the target's.
+
+    Args:
+        geometry: The region's parameters, from :func:`geometry`.
+        epsilon: The total variation distance to reach, below 1.
+        warmness: The most by which the start's density exceeds the target's, as a ratio.
+
+    Returns:
+        The count of steps, as an order only.
+    """
     epsilon, warmness = _accuracy(epsilon, warmness)
     return Bound(_cost(geometry) * (warmness / epsilon) ** 2 * _log(warmness / epsilon), "steps", 3, order_only=True)
 
@@ -61,17 +82,28 @@ def mixing_time_from_conductance(
     geometry: Geometry, *, step: float, conductance: float, epsilon: float, warmness: float
 ) -> Bound:
     """Theorem 53: ``O(D² / (step² (ℓ - 0.04)⁴) · log(H / ε))`` steps, if the local conductance is everywhere at least
-    ``ℓ = conductance``. That is ``1 - c₂``: the proof's c₂ bounds the chance of staying, not of moving."""
+    ``ℓ = conductance``. That is ``1 - c₂``: the proof's c₂ bounds the chance of staying, not of moving.
+
+    Args:
+        geometry: The region's parameters, from :func:`geometry`.
+        step: The walk's step, within the first limit of :func:`safe_step`.
+        conductance: The least chance that a step moves. :func:`local_conductance` estimates it.
+        epsilon: The total variation distance to reach, below 1.
+        warmness: The most by which the start's density exceeds the target's, as a ratio.
+
+    Returns:
+        The count of steps, as an order only.
+    """
     epsilon, warmness = _accuracy(epsilon, warmness)
     step, conductance = checks.positive("step", step), checks.number("conductance", conductance)
     if step > (limit := _overlap_step(_checked(geometry))):
         raise ValueError(f"Theorem 53 needs a step of at most {limit:.6g} at this curvature, got step={step!r}.")
-    if not 0.04 < conductance <= 1:
+    if not LEAST_CONDUCTANCE < conductance <= 1:
         raise ValueError(
-            f"conductance must be above 0.04 and at most 1, got {conductance!r}. At a sharp corner no step is small "
-            f"enough for that; use mixing_time."
+            f"conductance must be above {LEAST_CONDUCTANCE} and at most 1, got {conductance!r}. At a sharp corner no "
+            f"step is small enough for that; use mixing_time."
         )
-    value = (geometry.diameter / step) ** 2 / (conductance - 0.04) ** 4 * _log(warmness / epsilon)
+    value = (geometry.diameter / step) ** 2 / (conductance - LEAST_CONDUCTANCE) ** 4 * _log(warmness / epsilon)
     return Bound(value, "steps", 53, order_only=True)
 
 
@@ -81,6 +113,16 @@ def gibbs_mixing_time(
     """Theorem 56: for the density ``exp(-f / T)`` of a convex, L-Lipschitz f, Theorem 3's steps times ``(L / T)²``.
 
     The proof assumes that this factor exceeds 1, so a smaller one counts as 1.
+
+    Args:
+        geometry: The region's parameters, from :func:`geometry`.
+        lipschitz: A Lipschitz constant of the objective on the region.
+        temperature: T.
+        epsilon: The total variation distance to reach, below 1.
+        warmness: The most by which the start's density exceeds the target's, as a ratio.
+
+    Returns:
+        The count of steps, as an order only.
     """
     slope = checks.positive("lipschitz", lipschitz) / checks.positive("temperature", temperature)
     uniform = mixing_time(geometry, epsilon=epsilon, warmness=warmness)
@@ -93,6 +135,16 @@ def schedule_length(
     """Theorem 4: how many temperatures ``GoyalShetty`` visits, from ``start`` (by default ``L D``) to ``εδ / (n + 1)``.
 
     The count is exact. The coolings between them number at most the proof's ``√n log(T₀ (n + 1) / (εδ))``, rounded up.
+
+    Args:
+        geometry: The region's parameters, from :func:`geometry`.
+        lipschitz: A Lipschitz constant of the objective on the region.
+        epsilon: How near to the minimum the value must come.
+        failure_probability: The chance that it may fail to.
+        start: The first temperature.
+
+    Returns:
+        The count of temperatures.
     """
     schedule, start = _schedule(geometry, lipschitz, epsilon, failure_probability, start)
     n = geometry.dim
@@ -107,6 +159,16 @@ def annealing_calls(
 
     ``O(D² n^7.5 (R + 1) L² / (r² ε² δ⁶) · log(n/δ · log(T₀ (n + 1) / (εδ))) · log⁵(T₀ n / (εδ)))``, where δ is
     ``failure_probability`` and T₀ is ``start``, by default ``L D``.
+
+    Args:
+        geometry: The region's parameters, from :func:`geometry`.
+        lipschitz: A Lipschitz constant of the objective on the region.
+        epsilon: How near to the minimum the value must come.
+        failure_probability: The chance that it may fail to.
+        start: The first temperature.
+
+    Returns:
+        The count of calls, as an order only.
     """
     schedule, start = _schedule(geometry, lipschitz, epsilon, failure_probability, start)
     n, epsilon, delta = geometry.dim, schedule.epsilon, schedule.failure_probability
@@ -117,6 +179,13 @@ def annealing_calls(
 
 def gap_bound(dim: int, temperature: float) -> Bound:
     """Theorem 57: ``E f - min f <= T (n + 1)`` under ``exp(-f / T)``. ``equilibrium_gap`` checks the hypotheses first.
+
+    Args:
+        dim: n, the manifold's dimension.
+        temperature: T.
+
+    Returns:
+        The bound on the mean gap.
 
     >>> gap_bound(9, 0.01)
     0.1 as the largest mean of f - min f at equilibrium (Theorem 57)
@@ -133,7 +202,8 @@ def _checked(geometry: Geometry) -> Geometry:
 
 def _overlap_step(geometry: Geometry) -> float:
     """Theorem 38's limit, below which the steps from two nearby points overlap."""
-    return (100 * math.sqrt(geometry.dim) * geometry.curvature_norm) ** -0.5 if geometry.curvature_norm else math.inf
+    divisor = OVERLAP_DIVISOR * math.sqrt(geometry.dim) * geometry.curvature_norm
+    return divisor**-0.5 if divisor else math.inf
 
 
 def _cost(geometry: Geometry) -> float:

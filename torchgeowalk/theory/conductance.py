@@ -11,6 +11,8 @@ from torchgeowalk.kernels import GeodesicWalk
 from torchgeowalk.options import Options
 from torchgeowalk.sampling import Estimate
 
+CHUNK = 2**20  # coordinates that step at once, which bounds the memory
+
 
 def local_conductance(
     space: Any,
@@ -29,6 +31,17 @@ def local_conductance(
     its least value over the region, which lies on the boundary: include the corners. The points are checked as
     ``gw.sample`` checks its ``init``.
 
+    Args:
+        space: A manifold or a region.
+        points: ``(..., *shape)``, inside the region.
+        step: The walk's step.
+        log_prob: Maps points ``(n, *shape)`` to ``(n,)``. By default the law is uniform.
+        trials: Steps to try from each point.
+        seed, dtype, device: As in ``gw.sample``.
+
+    Returns:
+        The chances ``(...)``, with their standard errors.
+
     >>> from torchgeowalk import Polytope, Sphere
     >>> corner = local_conductance(Polytope(Sphere(3), -torch.eye(3)), [0, 0, 1], step=0.01, seed=0)
     >>> bool(abs(corner.value - 1 / 4) < 4 * corner.stderr)
@@ -43,7 +56,8 @@ def local_conductance(
             raise ValueError(f"{manifold} has no geodesic walk: {manifold.cannot_sample}.")
         assert call.init is not None
         x = call.init.unsqueeze(2)
-        chunk, moves = max(1, 2**20 // x.numel()), torch.zeros(x.shape[1], dtype=torch.int64, device=x.device)
+        chunk = max(1, CHUNK // x.numel())
+        moves = torch.zeros(x.shape[1], dtype=torch.int64, device=x.device)
         for first in range(0, trials, chunk):
             copies = x.expand(-1, -1, min(chunk, trials - first), *manifold.shape).contiguous()
             population = engine.populate(call.target, kernel, copies)

@@ -17,6 +17,15 @@ from torchgeowalk.theory.parameters import convexity_radius
 
 #: Each geodesic is examined at the ends of so many equal pieces.
 PIECES = 32
+#: In many dimensions a chord is far shorter than the region is wide, so lengths spread over this ratio, times dim.
+LENGTH_RATIO = 100
+LONG_EVERY = 8  # one path in so many goes beyond the injectivity radius, where it may close up without leaving
+PARTNERS = 32  # points among which a far one is chosen; together they cost as much as one path
+DETOUR = 0.99  # ends nearer than this share of a path's length have a shorter way between them, rounding aside
+ROUNDING_MARGIN = 16  # times the measured rounding, before an excess counts against convexity
+#: Shares of the objective's spread that are put down to error in exact geodesics, and in integrated ones.
+EXACT_SLACK = 1e-6
+INTEGRATED_SLACK = 1e-3
 
 
 class Paths(NamedTuple):
@@ -37,14 +46,15 @@ def draw_paths(target: Target, x: Tensor, random: Randomness) -> Paths:
     manifold, injectivity = target.manifold, target.manifold.injectivity_radius or 0.0
     other = x.roll(1, 0)
     apart = manifold.dist(x, other) if manifold.has_distance else manifold.norm(x, manifold.proju(x, other - x))
-    # In many dimensions a chord is far shorter than the region is wide, so lengths spread over two decades and more.
-    reach = 2 * apart.nan_to_num(math.nan, math.nan).nanmedian() * (100 * manifold.dim) ** -random.uniform(len(x))
+    width = 2 * apart.nan_to_num(math.nan, math.nan).nanmedian()
+    reach = width * (LENGTH_RATIO * manifold.dim) ** -random.uniform(len(x))
     if 0 < injectivity < math.inf:
-        reach[::8] = injectivity * (1 + random.uniform(len(reach[::8])))  # these may close up without leaving
+        reach[::LONG_EVERY] = injectivity * (1 + random.uniform(len(reach[::LONG_EVERY])))
     v = manifold.gaussian(x, random.normal(len(x), manifold.noise_size))
     v, shortest = v * manifold.per_point(reach / manifold.norm(x, v)), reach < injectivity
     if manifold.has_distance:
-        joined = apart.isfinite()
+        other[::2] = _far_partners(manifold, x)[::2]
+        joined = manifold.dist(x, other).isfinite()
         v, shortest = torch.cat([v, manifold.logmap(x[joined], other[joined])]), torch.cat([shortest, joined[joined]])
         x = torch.cat([x, x[joined]])
     near = manifold.projx(_blurred(manifold, x, random))
@@ -53,6 +63,13 @@ def draw_paths(target: Target, x: Tensor, random: Randomness) -> Paths:
     whole = manifold.flatten(points).isfinite().all(-1).all(-1)
     points = points[whole]
     return Paths(points, target.inside(points[None])[0], twins[whole], manifold.norm(x, v)[whole], shortest[whole])
+
+
+def _far_partners(manifold: Manifold, x: Tensor) -> Tensor:
+    """For each point, the farthest of several others. A barely concave region loses only its longest paths."""
+    candidates = torch.stack([x.roll(shift, 0) for shift in range(1, PARTNERS + 1)])
+    distances = manifold.dist(x.expand_as(candidates), candidates).nan_to_num(0, 0)
+    return candidates[distances.argmax(0), torch.arange(len(x), device=x.device)]
 
 
 def _blurred(manifold: Manifold, x: Tensor, random: Randomness) -> Tensor:
@@ -85,7 +102,7 @@ def region_convexity(manifold: Manifold, region: Region | None, paths: Paths) ->
     if manifold.has_distance:
         distance = manifold.dist(paths.points[:, 0], paths.points[:, -1])
         detours = stayed[:, -1] & (paths.length > (manifold.injectivity_radius or math.inf))
-        detours &= distance < 0.99 * paths.length
+        detours &= distance < DETOUR * paths.length
         if detours.any():
             path = int(detours.nonzero()[0])
             reason = (
@@ -139,7 +156,8 @@ def objective_convexity(target: Target, objective: Function, paths: Paths) -> Fi
     noise = torch.zeros_like(values).masked_scatter(stayed, changes).amax(-1, keepdim=True) + changes.mean()
     size = values.abs().nan_to_num(0).amax(-1, keepdim=True)
     spread = values[:, 0].max() - values[:, 0].min()
-    tolerance = 16 * (noise + torch.finfo(found.dtype).eps * size) + (1e-6 if manifold.exact else 1e-3) * spread
+    slack = EXACT_SLACK if manifold.exact else INTEGRATED_SLACK
+    tolerance = ROUNDING_MARGIN * (noise + torch.finfo(found.dtype).eps * size) + slack * spread
     triples = 0
     for stride in (PIECES >> k for k in range(1, PIECES.bit_length())):
         excess = values[:, stride:-stride] - values[:, : -2 * stride] / 2 - values[:, 2 * stride :] / 2

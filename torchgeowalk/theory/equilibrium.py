@@ -67,6 +67,16 @@ def equilibrium_gap(
     - the kernel is reversible: one of ``gw.kernels``, or a class that sets ``reversible = True``;
     - the run converges.
 
+    Args:
+        space: A manifold or a region.
+        objective: Maps points ``(n, *shape)`` to ``(n,)``.
+        temperature: T.
+        convex: Your word that the region and the objective are geodesically convex.
+        kernel, ess, seed, init, dtype, device, max_seconds: As in ``gw.sample``.
+
+    Returns:
+        The bound and the objective's mean, or the reasons for which the bound is withheld.
+
     >>> from torchgeowalk import Ball, Sphere
     >>> gap = equilibrium_gap(Ball(Sphere(3), [0, 0, 1], 1.0), lambda x: -x[:, 2], 0.01, convex=True, seed=0)
     >>> gap.bound.value, bool(gap.floor() < -1 < gap.mean.value)

@@ -14,6 +14,8 @@ from torchgeowalk.theory.convexity import PIECES, draw_paths, objective_convexit
 from torchgeowalk.theory.curvature import ricci_sign, sectional_sign
 from torchgeowalk.theory.findings import Applicability, Finding
 
+COPIES = 32  # of each point of a path that are alive at once, with twins and temporaries
+
 
 def applicability(
     space: Any,
@@ -28,8 +30,17 @@ def applicability(
     """Examine the hypotheses of the theorems, and give a counterexample where one fails.
 
     What is not known is probed along geodesics from ``probes`` points of the region. A probe can refute a hypothesis,
-    and never proves one. For a density, pass ``-log_prob`` as ``objective``, which is never called outside the region.
-    The other arguments are those of ``gw.sample``.
+    and never proves one.
+
+    Args:
+        space: A manifold or a region.
+        objective: Maps points ``(n, *shape)`` to ``(n,)``, and is never called outside the region. For a density,
+            pass ``-log_prob``.
+        probes: How many points the geodesics start from.
+        seed, init, dtype, device: As in ``gw.sample``.
+
+    Returns:
+        A finding on each hypothesis. ``applies`` says whether all of them are supported.
 
     >>> from torchgeowalk import Ball, Sphere
     >>> applicability(Ball(Sphere(3), [0, 0, 1], 1.0), lambda x: -x[:, 2], seed=0).applies
@@ -43,7 +54,8 @@ def applicability(
     options = Options(seed=seed, init=init, dtype=dtype, device=device)
     with open_call("applicability", space, None, options, {}) as call:
         target, random, manifold = call.target, call.engine.random, call.target.manifold
-        require_memory(f"probes={probes}", 32 * probes * PIECES * manifold.size * random.dtype.itemsize, random.device)
+        numbers = COPIES * probes * PIECES * manifold.size
+        require_memory(f"probes={probes}", numbers * random.dtype.itemsize, random.device)
         x = starting_points(call.engine, target, 1, probes, call.init)[0, 0]
         curvature = sectional_sign(manifold, x, random)
         ricci = ricci_sign(manifold, curvature)

@@ -10,6 +10,8 @@ from torchgeowalk import checks
 from torchgeowalk.manifolds import Manifold, Sphere
 from torchgeowalk.regions import Ball, Region
 
+THINNEST = 1e-12  # a cone whose inner radius is below this is flat, to within rounding
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -45,6 +47,12 @@ def curvature_norm(manifold: Manifold) -> float:
 
     The result also bounds the norm of ``R(·, u)u`` for a unit ``u``, which is what the paper's Appendix E describes.
 
+    Args:
+        manifold: One that states its ``curvature``.
+
+    Returns:
+        The paper's R.
+
     >>> curvature_norm(Sphere(3))
     2.0
     """
@@ -66,6 +74,14 @@ def convexity_radius(manifold: Manifold) -> float:
 
 def geometry(space: Manifold | Region, *, inner_radius: float | None = None, diameter: float | None = None) -> Geometry:
     """The parameters of a space. The radii of a convex ball and of a cone on a sphere are found; give any others.
+
+    Args:
+        space: A strongly convex region of a manifold with non-negative curvature.
+        inner_radius: The radius of some ball inside it.
+        diameter: An upper bound on the distance between two of its points.
+
+    Returns:
+        n, R, r and D, for the functions that state the theorems.
 
     >>> geometry(Ball(Sphere(3), [0, 0, 1], 0.5))
     Geometry(dim=2, curvature_norm=2.0, inner_radius=0.5, diameter=1.0)
@@ -97,7 +113,7 @@ def _radii(space: Manifold | Region) -> tuple[float, float]:
             table = numpy.vstack([normals.T, numpy.ones(len(normals))])
             weights = scipy.optimize.nnls(table, numpy.eye(1, len(table), len(table) - 1)[0])[0]
             sine = float(numpy.linalg.norm(weights @ normals) / weights.sum())
-            if sine < 1e-12:
+            if sine < THINNEST:
                 raise ValueError(f"{space} has no interior. Remove one of its constraints.")
             return math.asin(min(sine, 1.0)), math.pi
     raise ValueError(
