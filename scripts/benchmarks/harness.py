@@ -1,9 +1,12 @@
 """What every benchmark shares: its options, a clock, and the rows that it prints."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import torch
 
 Result = TypeVar("Result")
 
@@ -15,6 +18,17 @@ class Options:
     #: Run only the rows whose names contain this.
     only: str = ""
     device: str = "cpu"
+    #: Whether other libraries run beside ours. If not, none of them is imported.
+    peers: bool = True
+
+    @property
+    def cpu_peers(self) -> bool:
+        """Whether to run the peers that have only a CPU. They are no measure of a card."""
+        return self.peers and self.device == "cpu"
+
+    def default_device(self) -> contextlib.AbstractContextManager[Any]:
+        """Within this, new tensors are on the device. Setting a default slows every torch call a little."""
+        return contextlib.nullcontext() if self.device == "cpu" else torch.device(self.device)
 
     def wants(self, name: str) -> bool:
         return self.only.lower() in name.lower()
@@ -52,9 +66,17 @@ class Row:
         return " | ".join(cell for cell in cells if cell)
 
 
+def _synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def timed(function: Callable[[], Result]) -> tuple[float, Result]:
+    """Seconds until the function has returned and the card has finished its work, and the result."""
+    _synchronize()
     start = time.perf_counter()
     result = function()
+    _synchronize()
     return time.perf_counter() - start, result
 
 

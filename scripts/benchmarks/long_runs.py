@@ -14,25 +14,25 @@ import torchgeowalk as gw
 from benchmarks.harness import Options, Row, timed
 from problems import laws
 
-SPACE, LOG_PROB, STATISTIC, TRUTH = laws.bingham(torch.float32)
-
 
 def rank(index: int, ranks: int, store: str, thin: int) -> tuple[float, bool]:
     """Evaluations a second of all ranks together, each with one thread and 2048 walkers."""
+    space, log_prob, statistic, truth = laws.bingham(torch.float32)
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=index, world_size=ranks)
     group = torch.distributed.group.WORLD
     seconds, draws = timed(
-        lambda: gw.sample(SPACE, LOG_PROB, walkers=2048 * ranks, draws=50, thin=thin, seed=0, process_group=group)
+        lambda: gw.sample(space, log_prob, walkers=2048 * ranks, draws=50, thin=thin, seed=0, process_group=group)
     )
     torch.distributed.destroy_process_group()
-    return draws.evaluations / seconds, bool(laws.errors(draws.mean(STATISTIC), TRUTH).abs() < 4)
+    return draws.evaluations / seconds, bool(laws.errors(draws.mean(statistic), truth).abs() < 4)
 
 
 def run(options: Options) -> Iterator[Row]:
+    space, log_prob, statistic, truth = laws.bingham(torch.float32)
     scale = 50 if options.quick else 1
     with tempfile.TemporaryDirectory() as folder:
-        if options.wants(name := "two ranks"):
+        if options.wants(name := "two ranks") and options.device == "cpu":
             results = []
             for ranks in (1, 2):
                 with ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool:
@@ -46,21 +46,21 @@ def run(options: Options) -> Iterator[Row]:
             times: dict[bool, list[float]] = {False: [], True: []}
             for index in range(6):
                 path = Path(folder, f"{index}.pt") if index % 2 else None
-                call = functools.partial(gw.sample, SPACE, LOG_PROB, draws=250, thin=25, seed=0, checkpoint=path)
+                call = functools.partial(gw.sample, space, log_prob, draws=250, thin=25, seed=0, checkpoint=path)
                 times[bool(path)].append(timed(call)[0])
             yield Row(name, "s", min(times[True]), {"without": min(times[False])}, 1 / 1.02, lower_is_better=True)
     if options.wants(name := "memory over a million steps"):
         process, sizes, calls = psutil.Process(), [], [0]
 
-        def log_prob(x: torch.Tensor) -> torch.Tensor:
+        def watched(x: torch.Tensor) -> torch.Tensor:
             calls[0] += 1
             if calls[0] % (50_000 // scale) == 0:
                 sizes.append(process.memory_info().rss / 2**20)
-            return LOG_PROB(x)
+            return log_prob(x)
 
         draws = gw.sample(
-            SPACE,
-            log_prob,
+            space,
+            watched,
             kernel=gw.kernels.GeodesicWalk(),
             walkers=64,
             draws=1000,
@@ -68,5 +68,5 @@ def run(options: Options) -> Iterator[Row]:
             seed=0,
             compile=False,
         )
-        correct = bool(laws.errors(draws.mean(STATISTIC), TRUTH).abs() < 4)
+        correct = bool(laws.errors(draws.mean(statistic), truth).abs() < 4)
         yield Row(name, "MiB of growth", max(sizes) - sizes[0], {}, correct=correct, note=f"from {sizes[0]:.0f} MiB")

@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import geoopt
-import mici
 import numpy
 import torch
-from arviz_stats.base import array_stats
 from torch import Tensor
 
 import torchgeowalk as gw
@@ -23,7 +21,6 @@ from torchgeowalk.randomness import Randomness
 from torchgeowalk.target import Geodesics, Target
 
 STEPS = 8
-CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -138,7 +135,7 @@ def cases() -> Iterator[Case]:
 
 
 def our_walk(case: Case, start: Tensor, step: float, compile: bool) -> Callable[[], Tensor]:
-    engine = Engine(Randomness(0, torch.float32, CPU), compile)
+    engine = Engine(Randomness(0, torch.float32, start.device), compile)
     target = Target(case.manifold, None, case.log_prob, True, None, Geodesics(case.manifold), torch.ones(1, 1, 1))
     population = engine.populate(target, gw.kernels.GeodesicWalk(step), start[None, None])
     first = population.state
@@ -185,7 +182,7 @@ def step_row(case: Case, name: str, options: Options) -> Row:
         walks["compiled"] = our_walk(case, start, step, True)
     rates = {mode: STEPS * len(start) / fastest(walk) for mode, walk in walks.items()}
     peers = {}
-    if case.peer:
+    if case.peer and options.peers:
         theirs = geoopt_walk(case, start, step)
         label = "geoopt" if keeps_the_law(case, start, theirs()) else "geoopt (wrong answer)"
         peers[label] = STEPS * len(start) / fastest(theirs)
@@ -196,6 +193,8 @@ def step_row(case: Case, name: str, options: Options) -> Row:
 
 def ring_efficiency(points: numpy.ndarray) -> tuple[float, bool]:
     """The worst ESS of draws ``(chains, draws, 3)`` on the torus, and whether E cos(tube angle) = 1/4."""
+    from arviz_stats.base import array_stats
+
     cos = numpy.hypot(points[..., 0], points[..., 1]) - 2
     sizes = [float(array_stats.ess(values, method="mean")) for values in (cos, *numpy.moveaxis(points, -1, 0))]
     return min(sizes), bool(abs(cos.mean() - 0.25) <= 4 * cos.std() / math.sqrt(sizes[0]))
@@ -216,6 +215,8 @@ def no_energy(q: numpy.ndarray) -> float:
 
 def mici_on_ring(draws: int) -> numpy.ndarray:
     """One chain on each core, with derivatives written out."""
+    import mici
+
     traces = mici.sample_constrained_hmc_chains(
         draws // 10,
         draws,
@@ -234,9 +235,11 @@ def mici_on_ring(draws: int) -> numpy.ndarray:
 def mici_row(name: str, options: Options) -> Row:
     ring = gw.LevelSet(lambda x: (x[:, :2].norm(dim=-1) - 2) ** 2 + x[:, 2] ** 2 - 1, 3)
     seconds, draws = timed(lambda: gw.sample(ring, ess=1000 if options.quick else 50_000, seed=0))
-    size = min(draws.ess, ring_efficiency(draws.points.numpy())[0])  # ArviZ flatters very short chains
     cos = draws.mean(lambda x: x[:, :2].norm(dim=-1) - 2)
     correct = draws.converged and bool(abs(cos.value - 0.25) <= 4 * cos.stderr)
+    if not options.cpu_peers:
+        return Row(name, "ESS/s", draws.ess / seconds, {}, correct=correct, note="by our own ESS, warm-up included")
+    size = min(draws.ess, ring_efficiency(draws.points.numpy())[0])  # ArviZ flatters very short chains
     their_seconds, chains = timed(lambda: mici_on_ring(100 if options.quick else 2000))
     their_size, they_are_right = ring_efficiency(chains)
     peers = {"mici" if they_are_right else "mici (wrong answer)": their_size / their_seconds}
@@ -262,7 +265,7 @@ def run(options: Options) -> Iterator[Row]:
             if options.wants(name := f"walk step on {case.manifold}"):
                 yield step_row(case, name, options)
         for manifold in (gw.Stiefel(2000, 5), gw.Grassmann(2000, 5)):
-            if options.wants(name := f"memory of a step on {manifold}"):
+            if options.wants(name := f"memory of a step on {manifold}") and options.device == "cpu":
                 yield memory_row(tilted(manifold), name)
     if options.wants(name := "uniform on the torus of revolution as a LevelSet"):
         yield mici_row(name, options)

@@ -1,5 +1,6 @@
 """The peers' samplers. Their draws are ``(chains, draws, *shape)``, without those of warm-up."""
 
+import functools
 import multiprocessing
 import time
 from collections.abc import Callable
@@ -7,14 +8,31 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy
-import threadpoolctl
 from numpy import ndarray
 
-from benchmarks.harness import timed
+from benchmarks.harness import Options, timed
+
+
+@functools.cache
+def jax_runs(options: Options) -> bool:
+    """Whether JAX is wanted, and would run on the same kind of device as ours. If it is missing there, this says so."""
+    if not options.peers:
+        return False
+    try:
+        import jax
+    except ImportError:
+        print("JAX is not installed, so it and blackjax are left out.", flush=True)
+        return False
+    if (backend := jax.default_backend()) != {"cpu": "cpu", "cuda": "gpu"}[options.device]:
+        print(f'JAX runs on the {backend}, so it and blackjax are left out. Install "jax[cuda12]".', flush=True)
+        return False
+    return True
 
 
 def on_both_cores(chain: Callable[..., tuple[float, ndarray]], *arguments: Any) -> tuple[float, ndarray]:
     """One chain in each of two processes. Starting them is not counted."""
+    import threadpoolctl
+
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), threadpoolctl.threadpool_limits, (1,)) as pool:
         results = [future.result() for future in [pool.submit(chain, seed, *arguments) for seed in range(2)]]
     return max(seconds for seconds, _ in results), numpy.stack([draws for _, draws in results])

@@ -1,9 +1,9 @@
 """Effective samples a second beside blackjax, geosss, mici and hopsy; mode weights; calibration; cost by dimension.
 
-ESS is ArviZ's, at its worst over several statistics. Every time includes warm-up.
+ESS is ArviZ's, at its worst over several statistics, or our own where ArviZ is missing. Every time includes warm-up.
 """
 
-import itertools
+import importlib.util
 import math
 import subprocess
 import sys
@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy
 import torch
-from arviz_stats.base import array_stats
 from numpy import ndarray
 
 import torchgeowalk as gw
 from benchmarks import samplers
 from benchmarks.harness import Options, Row, timed
 from problems import laws
+
+HAS_ARVIZ = importlib.util.find_spec("arviz_stats") is not None
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Problem:
 
     def judge(self, draws: ndarray) -> tuple[float, float, float]:
         """The worst ESS, and the first statistic's mean and standard error. Of many chains, 1024 are examined."""
+        from arviz_stats.base import array_stats
+
         values = self.statistics(draws[:: max(1, len(draws) // 1024)].astype(float))
         sizes = array_stats.ess(numpy.moveaxis(values, -1, 0), method="bulk") * len(draws) / len(values)
         return (
@@ -48,6 +51,12 @@ class Problem:
             float(self.statistics(draws)[..., 0].mean(dtype=float)),
             float(values[..., 0].std() / sizes[0] ** 0.5),
         )
+
+    def judge_ours(self, draws: gw.Samples) -> tuple[float, float, float]:
+        if HAS_ARVIZ:
+            return self.judge(draws.points.cpu().numpy())
+        mean = draws.mean(lambda x: torch.as_tensor(self.statistics(x.cpu().numpy())[..., 0], device=x.device))
+        return draws.ess, float(mean), float(mean.stderr)
 
 
 def bingham(n: int, top: float, truth: float, slack: float) -> Problem:
@@ -98,16 +107,20 @@ SMOOTH = {
 def compare(
     name: str, problem: Problem, ours: tuple[float, gw.Samples], peers: dict[str, tuple[float, ndarray]], target: float
 ) -> Row:
-    size, mean, error = problem.judge(ours[1].points.cpu().numpy())
+    size, mean, error = problem.judge_ours(ours[1])
     rates, truth = {}, mean if problem.truth is None else problem.truth
     correct = ours[1].converged and abs(mean - truth) < 4 * error + problem.slack
     for label, (seconds, draws) in peers.items():
         their_size, their_mean, their_error = problem.judge(draws)
         right = abs(their_mean - truth) < 4 * math.hypot(error, their_error) + problem.slack
         rates[label + ("" if right else " (wrong answer)")] = numpy.nan_to_num(their_size) / seconds
+    note = f"our own ESS is {ours[1].ess / size:.2f} of ArviZ's" if HAS_ARVIZ else "by our own ESS"
+    note += f"; {ours[1].kernel}"
+    if not peers:
+        return Row(name, "ESS/s", size / ours[0], {}, correct=correct, note=note)
     best = max(rates, key=lambda label: rates[label])
     correct &= problem.truth is not None or "wrong" not in best
-    note = f"our own ESS is {ours[1].ess / size:.2f} of ArviZ's; {ours[1].kernel}; the best of {len(peers)} settings"
+    note += f"; the best of {len(peers)} settings"
     return Row(name, "ESS/s", size / ours[0], {best: rates[best]}, target, correct=correct, note=note)
 
 
@@ -138,18 +151,24 @@ def smooth_rows(name: str, options: Options) -> Iterator[Row]:
     problem.sample(device, ess=ess, compile=True)
     ours = min((timed(lambda: problem.sample(device, ess=ess, compile=True)) for _ in range(2)), key=lambda run: run[0])
     peers = {}
-    for chains, scales in ((128, False), (128, True), (512, True))[: 1 if options.quick else 3]:
-        program = blackjax_run(problem, chains, 300, 2**20 // chains // scale, scales)
+    settings = [(128, False), (128, True), (512, True)] if device == "cpu" else [(4096, True), (32768, True)]
+    for chains, scales in settings[: 1 if options.quick else None] if samplers.jax_runs(options) else []:
+        program = blackjax_run(problem, chains, 300, max(2**20 // chains, 256) // scale, scales)
         program()
         peers[f"blackjax, {chains} chains" + ", learned scales" * scales] = timed(program)
     yield compare(f"{name}, compiled", problem, ours, peers, 2.0)
+
+    if device != "cpu":
+        return
 
     def cold(side: str) -> float:
         code = f"from benchmarks.sampling import first_call; first_call({name!r}, {side!r}, {device!r})"
         return float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
 
-    theirs = {"blackjax": min(cold("plain"), cold("scaled"))}
+    theirs = {"blackjax": min(cold("plain"), cold("scaled"))} if samplers.jax_runs(options) else {}
     yield Row(f"{name}, first call to 10,000", "s", cold("ours"), theirs, 5.0, lower_is_better=True)
+    if not options.cpu_peers:
+        return
     if isinstance(problem.space, gw.Sphere):
         kinds = ("ShrinkageSphericalSliceSampler", "SphericalHMC")
         peers = {
@@ -175,13 +194,14 @@ def cone_row(name: str, problem: Problem, ess: float, options: Options) -> Row:
     eager = timed(lambda: problem.sample(options.device, ess=ess / 3))
     problem.sample(options.device, ess=ess, compile=True)
     ours = timed(lambda: problem.sample(options.device, ess=ess, compile=True))
-    name += f", compiled (with defaults, {problem.judge(eager[1].points.cpu().numpy())[0] / eager[0]:,.0f})"
+    name += f", compiled (with defaults, {problem.judge_ours(eager[1])[0] / eager[0]:,.0f})"
     pilot = ours[1].points[:, -32:].flatten(0, 1).double().cpu().numpy()
     peers = {
         f"hopsy {kind}": samplers.on_both_cores(
             samplers.hopsy_chain, problem.parameters, pilot, kind, step, 0.2 if options.quick else 1.5
         )
         for kind, step in HOPSY
+        if options.cpu_peers
     }
     return compare(name, problem, ours, peers, 5.0)
 
@@ -231,15 +251,18 @@ def dimension_row(name: str, options: Options) -> Row:
 
 def run(options: Options) -> Iterator[Row]:
     for name in filter(options.wants, SMOOTH):
-        yield from itertools.islice(smooth_rows(name, options), 3 if options.device == "cpu" else 1)
-    if options.device != "cpu":
-        return
+        yield from smooth_rows(name, options)
     for name, build, ess in (
         ("ordered cone on S^19", ordered_cone, 3e5),
         ("cone of 150 facets on S^49", random_cone, 6e4),
     ):
         if options.wants(name):
             yield cone_row(name, build(), ess / (10 if options.quick else 1), options)
+    with options.default_device():
+        yield from known_law_rows(options)
+
+
+def known_law_rows(options: Options) -> Iterator[Row]:
     uneven = (0.1, 0.3, 0.15, 0.25, 0.2)
     for label, kappas, weights in (
         ("equal", (100,) * 5, (0.2,) * 5),

@@ -25,6 +25,8 @@ TIMED: dict[str, tuple[Callable[..., Any], float, float | None]] = {
     "ball in SO(3)": (volumes.rotation_ball, 0.01, None),
     "von Mises-Fisher on S^99": (functools.partial(volumes.von_mises_fisher, n=100, kappa=500.0), 0.02, None),
 }
+#: For the cube and the simplex, when hopsy is not there to set the standard error.
+STDERR_ALONE = 0.05
 
 
 def timed_row(name: str) -> Row:
@@ -35,12 +37,15 @@ def timed_row(name: str) -> Row:
     return Row(name, "s", seconds, peers, 1.0, True, abs(off) < 3, f"{estimate}, {off:+.1f} standard errors off")
 
 
-def polytope_row(name: str, walls: numpy.ndarray, bounds: numpy.ndarray, truth: float) -> Row:
+def polytope_row(name: str, walls: numpy.ndarray, bounds: numpy.ndarray, truth: float, options: Options) -> Row:
     """We get the error that hopsy states for itself. It starts a pool at each stage, so one process is best."""
+    region = gw.Polytope(gw.Euclidean(walls.shape[1]), walls, bounds)
+    if not options.cpu_peers:
+        seconds, estimate = timed(lambda: gw.log_volume(region, stderr=STDERR_ALONE, seed=0, device=options.device))
+        return Row(name, "s", seconds, {}, correct=abs(float(laws.errors(estimate, truth))) < 3, note=str(estimate))
     import hopsy
 
     theirs, (value, error) = timed(lambda: hopsy.estimate_polytope_log_volume(hopsy.Problem(walls, bounds), n_procs=1))
-    region = gw.Polytope(gw.Euclidean(walls.shape[1]), walls, bounds)
     seconds, estimate = timed(lambda: gw.log_volume(region, stderr=float(error), seed=0))
     note = f"errors: ours {float(estimate) - truth:+.3f} ± {estimate.stderr:.3f}"
     note += f", hopsy's {value - truth:+.3f} ± {error:.3f}"
@@ -69,10 +74,12 @@ def run(options: Options) -> Iterator[Row]:
     yield from map(timed_row, filter(options.wants, list(TIMED)[: 1 if options.quick else None]))
     n = 5 if options.quick else 20
     if options.wants(name := f"cube, d = {n}"):
-        yield polytope_row(name, numpy.vstack([numpy.eye(n), -numpy.eye(n)]), numpy.ones(2 * n), n * math.log(2))
+        yield polytope_row(
+            name, numpy.vstack([numpy.eye(n), -numpy.eye(n)]), numpy.ones(2 * n), n * math.log(2), options
+        )
     if options.wants(name := f"simplex, d = {n}"):
         yield polytope_row(
-            name, numpy.vstack([-numpy.eye(n), numpy.ones(n)]), numpy.eye(n + 1)[-1], -math.lgamma(n + 1)
+            name, numpy.vstack([-numpy.eye(n), numpy.ones(n)]), numpy.eye(n + 1)[-1], -math.lgamma(n + 1), options
         )
     if options.wants(name := "a batch of problems on SO(3)"):
         yield batch_row(name, 100 if options.quick else 1000)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import geoopt
-import jax
-import jax.numpy as jnp
+import scipy.special
 import torch
 from torch import Tensor
 
 import torchgeowalk as gw
 from benchmarks.harness import Options, Row, fastest, timed
+from benchmarks.samplers import jax_runs
 
 KAPPA = 10.0
 
@@ -41,7 +41,16 @@ def agrees(estimate: gw.Estimate, values: Any) -> bool:
     return abs(float(estimate) - float(values.mean())) < 4 * error
 
 
+def is_exact(estimate: gw.Estimate, n: int) -> bool:
+    """On the sphere in Rⁿ the law is von Mises and Fisher's."""
+    truth = scipy.special.ive(n / 2, KAPPA) / scipy.special.ive(n / 2 - 1, KAPPA)
+    return abs(float(estimate) - truth) < 4 * float(estimate.stderr)
+
+
 def jax_walk(n: int, step: float, walkers: int, steps: int, generator: str) -> Callable[[], Any]:
+    import jax
+    import jax.numpy as jnp
+
     def move(x: Any, key: Any) -> tuple[Any, None]:
         first, second = jax.random.split(key)
         z = jax.random.normal(first, x.shape)
@@ -58,13 +67,14 @@ def jax_walk(n: int, step: float, walkers: int, steps: int, generator: str) -> C
     return lambda: run(jax.random.key(0, impl=generator)).block_until_ready()
 
 
-def sphere_row(name: str, n: int, walkers: int, steps: int, device: str) -> Row:
-    step = 1 / math.sqrt(n * KAPPA / 3)
+def sphere_row(name: str, n: int, walkers: int, steps: int, options: Options) -> Row:
+    step, device = 1 / math.sqrt(n * KAPPA / 3), options.device
     rate, mean = ours(gw.Sphere(n), step, walkers, steps, compile=True, device=device)
-    with jax.default_device(jax.devices(device)[0]):
+    peers, correct = {}, is_exact(mean, n)
+    if jax_runs(options):
         walks = {f"JAX scan ({kind})": jax_walk(n, step, walkers, steps // 8, kind) for kind in ("threefry2x32", "rbg")}
         peers = {label: walkers * (steps // 8) / fastest(walk, 2) / 1e6 for label, walk in walks.items()}
-        correct = agrees(mean, next(iter(walks.values()))()[:, 0])
+        correct &= agrees(mean, next(iter(walks.values()))()[:, 0])
     # A step reads a point and its noise, writes that noise, and writes the point.
     source = torch.ones(2**26, device=device)
     bandwidth = 2 * source.nbytes / fastest(lambda: source.clone()[0].item())
@@ -72,8 +82,11 @@ def sphere_row(name: str, n: int, walkers: int, steps: int, device: str) -> Row:
     return Row(name, "M steps/s", rate / 1e6, peers, 2.0, correct=correct, note=note)
 
 
-def rotation_row(name: str, walkers: int, steps: int, device: str) -> Row:
+def rotation_row(name: str, walkers: int, steps: int, options: Options) -> Row:
+    device = options.device
     rate, mean = ours(gw.SpecialOrthogonal(10), 0.25, walkers, steps, compile=True, device=device)
+    if not options.peers:
+        return Row(name, "M steps/s", rate / 1e6, {}, note="its answer is checked only beside geoopt's")
     manifold = geoopt.EuclideanStiefelExact()
     start = gw.sample(gw.SpecialOrthogonal(10), tilt, walkers=walkers, draws=8, seed=1, device=device).points[:, 0]
 
@@ -93,9 +106,9 @@ def run(options: Options) -> Iterator[Row]:
     for walkers in (4096,) if device == "cpu" else (65536, 2**20):
         for n in (3, 10):
             if options.wants(name := f"walk on S^{n - 1}, {walkers} walkers"):
-                yield sphere_row(name, n, walkers // scale, 16384 // scale, device)
+                yield sphere_row(name, n, walkers // scale, 16384 // scale, options)
     if options.wants(name := "walk on SO(10), 4096 walkers"):
-        yield rotation_row(name, 4096 // scale, 1024 // scale, device)
+        yield rotation_row(name, 4096 // scale, 1024 // scale, options)
     if options.wants(name := "ten times the walkers, on S^9"):
         small, large = (
             ours(gw.Sphere(10), 0.2, n // scale, 256, compile=False, device=device)[0] for n in (4096, 40960)

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 import torchgeowalk as gw
 from reproduction.balls import PROFILES, Profile, Radial, cap
-from reproduction.tables import table
+from reproduction.tables import Table
 
 #: Inverse temperatures for each dimension: from a nearly uniform law to one that never sees the rim.
 COLDNESS = numpy.geomspace(1e-2, 1e4, 61)
@@ -28,7 +28,7 @@ def _draw(ax: Axes, dims: list[int], rows: dict[str, list[float]], limit: float,
     ax.axhline(limit, color="black", linewidth=1, label=claim)
 
 
-def gap(dims: list[int], ax: Axes) -> str:
+def gap(dims: list[int], ax: Axes) -> Table:
     """``(E f - min f) / (T (n + 1))``: its largest value over T by quadrature, and one value by sampling."""
     rows: dict[str, list[float]] = {}
     sampled, exact = [], []
@@ -47,7 +47,7 @@ def gap(dims: list[int], ax: Axes) -> str:
         "distance, cap, T = 0.1/n: exact": [f"{value:.4f}" for value in exact],
         "the same, sampled": [f"{value:.4f} ± {error:.4f}" for value, error in sampled],
     }
-    return table(dims, {**rows, **checks})
+    return Table(dims, {**rows, **checks})
 
 
 def _sampled_gap(n: int, temperature: float) -> tuple[float, float]:
@@ -65,7 +65,7 @@ def log_l2(ball: Radial, top: numpy.ndarray, bottom: numpy.ndarray) -> numpy.nda
     return ball.log_z(DISTANCE, bottom) + ball.log_z(DISTANCE, 2 * top - bottom) - 2 * ball.log_z(DISTANCE, top)
 
 
-def overlap(dims: list[int], ax: Axes) -> str:
+def overlap(dims: list[int], ax: Axes) -> Table:
     """The L2 distance between adjacent temperatures of the schedule, at its largest over T >= 0.001/n."""
     every = sorted({*dims, *range(2, min(dims[-1], 30) + 1)})
     schedule, forward, backward = gw.schedules.GoyalShetty(1e-9, 0.1), {}, {}
@@ -89,10 +89,10 @@ def overlap(dims: list[int], ax: Axes) -> str:
         "cold against hot": [math.exp(backward[n]) for n in shown],
     }
     failing = [n for n in every if forward[n] > math.log(5)]
-    return f"{table(shown, rows)}\n\nAbove 5 in dimensions {', '.join(map(str, failing))}."
+    return Table(shown, rows, f"Above 5 in dimensions {', '.join(map(str, failing))}.")
 
 
-def concavity(dims: list[int], ax: Axes) -> str:
+def concavity(dims: list[int], ax: Axes) -> Table:
     """Lemma 61, as the least k for which ``Z(a) Z(b) <= Z((a + b)/2)² ((a + b)² / 4ab)^k``, over a grid of pairs."""
     rows: dict[str, list[float]] = {}
     for n in dims:
@@ -106,10 +106,10 @@ def concavity(dims: list[int], ax: Axes) -> str:
             rows.setdefault(name, []).append(max(needed) / n)
     _draw(ax, dims, rows, 1, "Lemma 61")
     ax.set(ylabel="exponent needed / n", title="Log-concavity of the partition function")
-    return table(dims, rows)
+    return Table(dims, rows)
 
 
-def boundary(dims: list[int], ax: Axes) -> str:
+def boundary(dims: list[int], ax: Axes) -> Table:
     """The share of the volume within ε of the boundary, in units of ``n ε / r``, at ``ε = r / (10 n)``."""
     rows: dict[str, list[float]] = {"cap": [], "orthant, sampled": []}
     errors, generator = [], torch.Generator().manual_seed(0)
@@ -123,4 +123,4 @@ def boundary(dims: list[int], ax: Axes) -> str:
         errors.append(10 * math.sqrt(share * (1 - share) / len(z)))
     _draw(ax, dims, rows, math.e, "Theorem 45")
     ax.set(ylim=(0, 3.6), ylabel="share near the boundary / (nε/r)", title="Volume within ε = r/10n of the boundary")
-    return f"{table(dims, rows)}\n\nThe orthant's standard errors are at most {max(errors):.2g}."
+    return Table(dims, rows, f"The orthant's standard errors are at most {max(errors):.2g}.")

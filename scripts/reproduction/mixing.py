@@ -14,7 +14,7 @@ from torch import Tensor
 
 import torchgeowalk as gw
 from reproduction.balls import cap
-from reproduction.tables import table
+from reproduction.tables import Table
 from torchgeowalk.calls import Call, open_call
 from torchgeowalk.engine import Population
 
@@ -66,7 +66,7 @@ def predicted(call: Call, step: float, walkers: int) -> float:
     return math.log(share / EPSILON) / -math.log1p(-rates[0])
 
 
-def run(dims: list[int], ax: Axes) -> str:
+def run(dims: list[int], ax: Axes) -> Table:
     rows: dict[str, list[float]] = {}
     for n in dims:
         ball, walkers = cap(n), max(256, 8192 // n)
@@ -92,7 +92,7 @@ def run(dims: list[int], ax: Axes) -> str:
         dims, [rows["largest safe step, simulated"][0] * (n / dims[0]) ** 3 for n in dims], "k:", label="slope of n³"
     )
     ax.set(yscale="log", ylabel="steps to total variation 0.1", title="Mixing on a cap of radius 1, from half of it")
-    return table(dims, rows) + "\n\n" + "\n".join(_exponent(name, dims, row) for name, row in rows.items())
+    return Table(dims, rows, "\n".join(_exponent(name, dims, row) for name, row in rows.items()))
 
 
 def _exponent(name: str, dims: list[int], row: list[float]) -> str:

@@ -1,14 +1,24 @@
-"""Results as Markdown."""
+"""An experiment's results, and their Markdown."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 
-def table(dims: Sequence[int], rows: Mapping[str, Sequence[float | str]]) -> str:
+@dataclass(frozen=True)
+class Table:
     """One column for each dimension. A row may stop short."""
-    lines = [["n", *map(str, dims)], ["---"] * (len(dims) + 1)]
-    for name, row in rows.items():
-        cells = [
-            cell if isinstance(cell, str) else f"{cell:.3g}".replace("e+0", "e").replace("e+", "e") for cell in row
-        ]
-        lines.append([name, *cells, *[""] * (len(dims) - len(row))])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+    dims: Sequence[int]
+    rows: Mapping[str, Sequence[float | str]]
+    notes: str = ""
+
+    def __str__(self) -> str:
+        lines = [["n", *map(str, self.dims)], ["---"] * (len(self.dims) + 1)]
+        for name, row in self.rows.items():
+            lines.append([name, *map(_cell, row), *[""] * (len(self.dims) - len(row))])
+        table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return f"{table}\n\n{self.notes}".strip()
+
+
+def _cell(value: float | str) -> str:
+    return value if isinstance(value, str) else f"{value:.3g}".replace("e+0", "e").replace("e+", "e")
