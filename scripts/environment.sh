@@ -1,6 +1,7 @@
 # Sourced by the other scripts as: source environment.sh EXTRA "$@"
 # Installs the package with that extra into .venv, unless --no-install is given.
-# Leaves $root, $python, and the remaining arguments in the array $arguments.
+# Leaves $root, $python, the array $launch (Python, under the module CUDA_STANDIN if that is set), and
+# the remaining arguments in the array $arguments.
 set -euo pipefail
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 extra="$1"
@@ -22,4 +23,5 @@ if $install; then
     cp "$root/pyproject.toml" "$stamp"
   fi
 fi
+launch=("$python" ${CUDA_STANDIN:+"$CUDA_STANDIN"})
 export PYTHONPATH="$root:$root/scripts${PYTHONPATH:+:$PYTHONPATH}"

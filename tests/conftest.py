@@ -1,3 +1,5 @@
+import collections
+
 import devices
 import pytest
 import torch
@@ -5,6 +7,8 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="torch's default device during the tests, such as cuda")
+    parser.addoption("--cases", type=int, help="run only so many cases of each parametrized test")
+    parser.addoption("--in-turns", action="store_true", help="run each test's first case before any second case")
 
 
 def pytest_configure(config):
@@ -19,6 +23,19 @@ def pytest_configure(config):
 
 def pytest_report_header(config):
     return f"device: {config.getoption('--device')}" + (" (a stand-in, not a GPU)" if devices.is_standin() else "")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen, turn = collections.Counter(), {}
+    for item in items:
+        function = item.nodeid.partition("[")[0]
+        turn[item] = seen[function]
+        seen[function] += 1
+    if most := config.getoption("--cases"):
+        config.hook.pytest_deselected(items=[item for item in items if turn[item] >= most])
+        items[:] = [item for item in items if turn[item] < most]
+    if config.getoption("--in-turns"):
+        items.sort(key=lambda item: (item.path, turn[item]))
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """The peers' samplers. Their draws are ``(chains, draws, *shape)``, without those of warm-up."""
 
 import functools
+import importlib.util
 import multiprocessing
 import time
 from collections.abc import Callable
@@ -14,17 +15,17 @@ from benchmarks.harness import Options, timed
 
 
 @functools.cache
-def jax_runs(options: Options) -> bool:
-    """Whether JAX is wanted, and would run on the same kind of device as ours. If it is missing there, this says so."""
+def jax_runs(options: Options, peer: str = "jax") -> bool:
+    """Whether a peer on JAX is wanted, and would run on the same kind of device as ours. If it cannot, this says so."""
     if not options.peers:
         return False
-    try:
-        import jax
-    except ImportError:
-        print("JAX is not installed, so it and blackjax are left out.", flush=True)
+    if not (importlib.util.find_spec("jax") and importlib.util.find_spec(peer)):
+        print(f"{peer} is left out: it is not installed.", flush=True)
         return False
+    import jax
+
     if (backend := jax.default_backend()) != {"cpu": "cpu", "cuda": "gpu"}[options.device]:
-        print(f'JAX runs on the {backend}, so it and blackjax are left out. Install "jax[cuda12]".', flush=True)
+        print(f"{peer} is left out: it would run on the {backend}. Install a JAX for {options.device}.", flush=True)
         return False
     return True
 

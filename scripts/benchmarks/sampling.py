@@ -152,7 +152,7 @@ def smooth_rows(name: str, options: Options) -> Iterator[Row]:
     ours = min((timed(lambda: problem.sample(device, ess=ess, compile=True)) for _ in range(2)), key=lambda run: run[0])
     peers = {}
     settings = [(128, False), (128, True), (512, True)] if device == "cpu" else [(4096, True), (32768, True)]
-    for chains, scales in settings[: 1 if options.quick else None] if samplers.jax_runs(options) else []:
+    for chains, scales in settings[: 1 if options.quick else None] if samplers.jax_runs(options, "blackjax") else []:
         program = blackjax_run(problem, chains, 300, max(2**20 // chains, 256) // scale, scales)
         program()
         peers[f"blackjax, {chains} chains" + ", learned scales" * scales] = timed(program)
@@ -165,7 +165,7 @@ def smooth_rows(name: str, options: Options) -> Iterator[Row]:
         code = f"from benchmarks.sampling import first_call; first_call({name!r}, {side!r}, {device!r})"
         return float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
 
-    theirs = {"blackjax": min(cold("plain"), cold("scaled"))} if samplers.jax_runs(options) else {}
+    theirs = {"blackjax": min(cold("plain"), cold("scaled"))} if samplers.jax_runs(options, "blackjax") else {}
     yield Row(f"{name}, first call to 10,000", "s", cold("ours"), theirs, 5.0, lower_is_better=True)
     if not options.cpu_peers:
         return
