@@ -161,3 +161,19 @@ def test_the_wrong_volume_fails(law):
 def test_no_law_from_a_retraction(source, init):
     with pytest.raises(ValueError, match="biased"):
         gw.sample(source, lambda x: -x.abs().square().sum((-1, -2)), init=init)
+
+
+@pytest.mark.parametrize("n", [2, 3])
+def test_a_wishart_density_integrates_to_one(n):
+    law = torch.distributions.Wishart(torch.tensor(7.0), SCALE[:n, :n], validate_args=False)
+    spd = gw.SPD(n)
+    size = gw.log_normalizer(spd, lambda x: law.log_prob(x) - spd.log_density(x), stderr=0.03, seed=0)
+    assert abs(size.value) < 4 * size.stderr < n * (n - 1) / 4 * math.log(2)
+
+
+@pytest.mark.parametrize(("shape", "volume"), [((3, 2), 8 * math.pi**2), ((3, 3), 16 * math.pi**2)])
+def test_geoopts_canonical_stiefel_has_its_own_volume(shape, volume):
+    frames = gw.from_geoopt(geoopt.Stiefel(), shape)
+    size = gw.log_normalizer(frames, lambda x: 2 * x[:, 0, 0], stderr=0.03, seed=0)
+    assert abs(size.value - math.log(volume * math.sinh(2) / 2)) < 4 * size.stderr < 0.3
+    assert frames.volume == pytest.approx(volume)

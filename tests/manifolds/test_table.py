@@ -167,3 +167,21 @@ def test_interpolate(name):
     torch.testing.assert_close(manifold.features(path[::2]), manifold.features(torch.stack([x, y])))
     if manifold.has_distance:
         torch.testing.assert_close(manifold.dist(x, path[1]), manifold.dist(x, y) / 4)
+
+
+@pytest.mark.parametrize("batch", [(), (4,)])
+@pytest.mark.parametrize("name", [name for name in TABLE if not build(name).is_complex])
+def test_as_a_factor_of_geoopts_product(name, batch):
+    manifold = build(name)
+    product = geoopt.ProductManifold((geoopt.Euclidean(1), 2), (manifold, manifold.shape))
+    own, random = points(manifold, 4)
+    own = own if batch else own[0]
+    x = product.pack_point(random.normal(*batch, 2), own)
+    v = product.proju(x, 0.01 * random.normal(*x.shape))
+    torch.testing.assert_close(product.projx(x), x)
+    y, w = product.retr_transp(x, v, product.egrad2rgrad(x, v))
+    assert product.check_point_on_manifold(y) and product.check_vector_on_tangent(y, w)
+    assert product.inner(x, v).shape == batch and product.component_inner(x, v).shape == x.shape
+    if manifold.has_distance:
+        torch.testing.assert_close(product.dist(x, product.expmap(x, v)), product.norm(x, v))
+    assert gw.from_geoopt(product, x.shape[-1]).dim == manifold.dim + 2

@@ -60,3 +60,52 @@ def test_chords_end_on_the_boundary(radius, offset, manifold):
             level = region.levels(manifold.expmap(x[ends], time[ends, None] * v[ends])).amax(-1)
             assert (level.abs() < 1e-7).all()
             assert region.contains(manifold.expmap(x, 0.9 * time.clamp(-9, 9)[:, None] * v)).all()
+
+
+PI = math.pi
+BOX = [[1, 0], [-1, 0], [0, 1], [0, -1]]
+DIAMOND = [[1, 1], [-1, -1], [1, -1], [-1, 1]]
+ON_A_TORUS = {
+    "a box across both seams": (BOX, [4, -2.5, -3, 5], 1.5 * 2),
+    "several turns away": (BOX, [20, -19, 1, 1], 2),
+    "more than a turn": (BOX, [7, 0, 1, 0], 2 * PI),
+    "one angle free": (BOX[:2], [4, -2.5], 1.5 * 2 * PI),
+    "scaled and repeated rows": ([[2, 0], [-3, 0], [1, 0]], [8, -7.5, 9], 1.5 * 2 * PI),
+    "a triangle on the corner": ([[-1, 0], [0, -1], [1, 1]], [-2, -2, 7], 4.5),
+    "a diamond on the seam": (DIAMOND, [PI + 1, 1 - PI, PI + 1, 1 - PI], 2),
+    "a range of the difference": (DIAMOND[2:], [1, 1], 2 * 2 * PI),
+    "a slanted strip": ([*BOX[:2], [-0.7, 1], [0.7, -1]], [5, -2, 1.5, 0], 3 * 1.5),
+    "as stored: one bound": (BOX[:1], [1], (PI + 1) * 2 * PI),
+    "as stored: an order": (DIAMOND[2:3], [0], 2 * PI**2),
+    "as stored: with the stored bounds": (BOX + DIAMOND[2:], [3.1416] * 4 + [1, 1], 4 * PI - 1),
+}
+
+
+@pytest.mark.parametrize("name", ON_A_TORUS)
+def test_a_polytope_of_angles_keeps_all_its_area(name):
+    a, b, area = ON_A_TORUS[name]
+    ticks = (torch.arange(500) + 0.5) * (2 * PI / 500) - PI
+    grid = torch.cartesian_prod(ticks, ticks + 1e-3)
+    circle, chart = gw.Torus(1), gw.Chart(lambda x: torch.diag_embed(1 + 0 * x), 2, periods=2 * PI)
+    for space in (gw.Torus(2), gw.Power(circle, 2), gw.Product(circle, circle), chart):
+        inside = gw.Polytope(space, a, b).prepared(grid.dtype, grid.device, None).contains(space.unflatten(grid))
+        assert inside.float().mean().item() * 4 * PI**2 == pytest.approx(area, rel=0.01)
+
+
+def test_an_angle_that_follows_a_length_winds_around():
+    space = gw.Product(gw.Euclidean(1), gw.Torus(1))
+    helix = gw.Polytope(space, [*BOX[:2], *DIAMOND[2:]], [20, 0, 0.5, 0.5])
+    t = torch.linspace(0.1, 19.9, 50)[:, None]
+    assert helix.contains(space.projx(torch.cat([t, t + 0.4], -1))).all()
+    assert not helix.contains(space.projx(torch.cat([t, t + 0.6], -1))).any()
+
+
+def test_the_volume_of_an_arc_across_the_seam():
+    size = gw.log_volume(gw.Polytope(gw.Torus(1), [[1], [-1]], [4, -2.5]), seed=0)
+    assert abs(size.value - math.log(1.5)) < 4 * size.stderr + 1e-6
+
+
+@pytest.mark.parametrize(("a", "b", "message"), [(DIAMOND, 4, "overlaps itself"), (BOX[:1], 4, "both ends")])
+def test_an_ambiguous_polytope_of_angles_is_refused(a, b, message):
+    with pytest.raises(ValueError, match=message):
+        gw.Polytope(gw.Torus(2), a, b)

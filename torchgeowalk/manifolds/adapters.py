@@ -8,11 +8,13 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
+from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.birkhoff import Birkhoff
 from torchgeowalk.manifolds.euclidean import Euclidean
 from torchgeowalk.manifolds.following import Following, FromLorentz, FromScaled, FromStereographic
 from torchgeowalk.manifolds.isometric import Isometric, Subspace
+from torchgeowalk.manifolds.orthogonal import Orthogonal
 from torchgeowalk.manifolds.power import Power
 from torchgeowalk.manifolds.product import Product
 from torchgeowalk.manifolds.spd import SPD
@@ -26,7 +28,8 @@ Shape = tuple[int, ...]
 def from_geoopt(manifold: Any, shape: int | Sequence[int], point: Tensor | None = None) -> Manifold:
     """The manifold of tensors of this ``shape`` on a ``geoopt.Manifold``. Leading axes become a ``Power``.
 
-    It follows curvatures and scales that change later. A subclass of your own is tested, and samples only if its ``expmap`` is
+    It follows curvatures and scales that change later.
+    A subclass of your own is tested, and samples only if its ``expmap`` is
     a geodesic of its metric. The tests start at ``point``, which is needed only if that subclass has complex points
     or its ``projx`` cannot find one.
 
@@ -87,6 +90,16 @@ def _stereographic(manifold: Any, shape: Shape) -> Manifold:
     return Following(FromStereographic(manifold, shape))
 
 
+def _canonical_stiefel(manifold: Any, shape: Shape) -> Manifold:
+    """The canonical volume is a constant multiple of the Frobenius one, so the same walk serves for both."""
+    n, p = shape
+    if n == p:
+        return Orthogonal(n, weight=0.5)
+    result = Stiefel(n, p)
+    result.log_volume = sum(linalg.log_sphere_area(n - i) for i in range(p))
+    return result
+
+
 def _spd(manifold: Any, shape: Shape) -> Manifold:
     if shape[0] != shape[1]:
         raise ValueError(f"shape {shape} does not suit SymmetricPositiveDefinite: it must be square.")
@@ -103,7 +116,7 @@ def _spd(manifold: Any, shape: Shape) -> Manifold:
 _ADAPTERS = {
     geoopt.Sphere: _sphere,
     geoopt.SphereExact: _sphere,
-    geoopt.CanonicalStiefel: lambda _, shape: Stiefel(*shape),
+    geoopt.CanonicalStiefel: _canonical_stiefel,
     geoopt.EuclideanStiefel: lambda _, shape: Stiefel(*shape),
     geoopt.EuclideanStiefelExact: lambda _, shape: Stiefel(*shape),
     geoopt.Stereographic: _stereographic,

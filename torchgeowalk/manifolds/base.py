@@ -1,6 +1,7 @@
 """What a geoopt manifold must add to be walked on."""
 
 import math
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +13,9 @@ from torchgeowalk.randomness import Randomness
 
 if TYPE_CHECKING:
     from torchgeowalk.manifolds.parametrization import Parametrization
+
+_TYPING_ERROR = 1e-3  # of each entry: enough for a point typed to three or four decimals
+_FREE_SCALE = 10.0  # wide enough that the reference law covers a target in ordinary units
 
 
 def requiring_gradients(*values: object) -> list[Tensor]:
@@ -86,7 +90,9 @@ class Manifold(geoopt.Manifold):
 
     @property
     def volume(self) -> float | None:
-        return None if self.log_volume is None else float(torch.tensor(self.log_volume, dtype=torch.float64).exp())
+        if self.log_volume is None:
+            return None
+        return math.exp(self.log_volume) if self.log_volume < math.log(sys.float_info.max) else math.inf
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(map(str, self.shape))})"
@@ -106,7 +112,11 @@ class Manifold(geoopt.Manifold):
         return values[(..., *[None] * len(self.shape))]
 
     def cast(self, x: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return x.to(device, dtype.to_complex() if self.is_complex else dtype)
+        return x.to(dtype.to_complex() if self.is_complex else dtype).to(device)
+
+    def coordinate_periods(self) -> dict[int, float]:
+        """The period of each entry of ``flatten(x)`` that wraps, by its index. Its range is centred on 0."""
+        return {}
 
     # Metrics that change
 
@@ -156,10 +166,12 @@ class Manifold(geoopt.Manifold):
         leading, dtype, device = self._layout(size, dtype, device)
         random = Randomness(seed, dtype, device)
         if self.has_reference:
-            x = self.assemble(random.normal(*leading, self.free_size), random.normal(*leading, self.uniform_size))
+            spread = torch.tensor(self.free_scales(), dtype=dtype, device=device).clamp_max(1)
+            free = spread * random.normal(*leading, self.free_size)
+            x = self.assemble(free, random.normal(*leading, self.uniform_size))
         else:
             start = self.base_point(dtype, device).expand(*leading, *self.shape)
-            x = self.walk(start, random.normal(*leading, self.noise_size) * 0.3)[0]
+            x = self.walk(start, random.normal(*leading, self.noise_size) * (0.5 / math.sqrt(self.dim)))[0]
         return geoopt.ManifoldTensor(x.detach(), manifold=self)
 
     def origin(self, *size: Any, dtype: Any = None, device: Any = None, seed: int | None = None) -> Tensor:
@@ -195,8 +207,10 @@ class Manifold(geoopt.Manifold):
         x = self.cast(x, x.dtype.to_real(), x.device)
         projected = self.projx(x.detach())
         flat = self.flatten(x.detach())
-        error = (self.flatten(projected) - flat).abs().amax(-1)
-        bad = ~(error <= 1e-3 * flat.abs().amax(-1).clamp_min(1))
+        change, size = self.flatten(projected.detach()) - flat, flat.abs().amax(-1).clamp_min(1)
+        error = change.abs().amax(-1)
+        # In a wide matrix even a reflection changes each entry by little, so the whole change is bounded too.
+        bad = ~((error <= _TYPING_ERROR * size) & (change.norm(dim=-1) <= size))
         if not x.is_meta and bad.any():
             index = bad.nonzero()[0].tolist()
             raise ValueError(
@@ -293,7 +307,7 @@ class Manifold(geoopt.Manifold):
 
     def free_scales(self) -> list[float]:
         """How widely the reference law spreads each free coordinate."""
-        return [10.0] * self.free_size
+        return [_FREE_SCALE] * self.free_size
 
     def free(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
         """The unbounded coordinates, and the log density of volume against d(those) x (uniform law of the rest)."""

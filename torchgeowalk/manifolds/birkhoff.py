@@ -5,8 +5,9 @@ from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 
-_SWEEPS = 20
-_FLOOR = 1e-12
+_SWEEPS = 20  # of Sinkhorn's iteration; what they leave is shared out
+_FLOOR = 1e-12  # geoopt's least entry
+_RIDGE = 16  # times eps: keeps the tangent projection regular at a permutation
 
 
 class Birkhoff(Manifold):
@@ -41,7 +42,7 @@ class Birkhoff(Manifold):
     def _balance(self, x: Tensor, z: Tensor) -> Tensor:
         """``x * (z - a - bᵀ)`` for the columns ``a`` and ``b`` that make it tangent. This map is its own adjoint."""
         rows, columns = (x * z).sum(-1, keepdim=True), (x * z).sum(-2).unsqueeze(-1)
-        system = (1 + 16 * torch.finfo(x.dtype).eps) * linalg.eye(x) - x.mT @ x + 1 / self.n
+        system = (1 + _RIDGE * torch.finfo(x.dtype).eps) * linalg.eye(x) - x.mT @ x + 1 / self.n
         b = linalg.solve(system, columns - x.mT @ rows)
         return x * (z - (rows - x @ b) - b.mT)
 

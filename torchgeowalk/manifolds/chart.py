@@ -8,9 +8,14 @@ from torchgeowalk import checks
 from torchgeowalk.functions import Function, call, directional_derivative
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.integration import integrate
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.manifolds.torus import wrap
 from torchgeowalk.manifolds.user_functions import closed_over
+
+
+def _divide(triangle: Tensor, u: Tensor, upper: bool) -> Tensor:
+    return torch.linalg.solve_triangular(triangle, u.unsqueeze(-1), upper=upper).squeeze(-1)
 
 
 class Chart(Manifold):
@@ -50,6 +55,9 @@ class Chart(Manifold):
     def free_size(self) -> int:
         return self.periods.count(None)
 
+    def coordinate_periods(self) -> dict[int, float]:
+        return {index: period for index, period in enumerate(self.periods) if period}
+
     def learnable(self) -> list[Tensor]:
         return closed_over(self.metric, self.dim)
 
@@ -64,6 +72,8 @@ class Chart(Manifold):
         return linalg.cholesky(self.metric(x)).diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
     def projx(self, x: Tensor) -> Tensor:
+        if not any(self.periods):
+            return x
         return torch.stack([wrap(c, p) if p else c for c, p in zip(x.unbind(-1), self.periods, strict=True)], -1)
 
     def accept(self, name: str, x: Tensor) -> Tensor:
@@ -77,13 +87,14 @@ class Chart(Manifold):
         return ((self.metric(x) * u.unsqueeze(-2)).sum(-1) * (u if v is None else v)).sum(-1, keepdim=keepdim)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
-        return linalg.solve(self.metric(x), u.unsqueeze(-1)).squeeze(-1)
+        factor = linalg.cholesky(self.metric(x))
+        return _divide(factor.mT, _divide(factor, u, upper=False), upper=True)
 
     def gaussian(self, x: Tensor, z: Tensor) -> Tensor:
-        return linalg.solve(linalg.cholesky(self.metric(x)).mT, z.unsqueeze(-1)).squeeze(-1)
+        return _divide(linalg.cholesky(self.metric(x)).mT, z, upper=True)
 
     def components(self, x: Tensor, gradient: Tensor) -> Tensor:
-        return linalg.solve(linalg.cholesky(self.metric(x)), gradient.unsqueeze(-1)).squeeze(-1)
+        return _divide(linalg.cholesky(self.metric(x)), gradient, upper=False)
 
     def _turn(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Half a step of ``dv = -Γ(v, v) dt``, linearly implicit, and the log of its Jacobian."""
@@ -93,11 +104,11 @@ class Chart(Manifold):
 
         def christoffel(u: Tensor) -> Tensor:
             across = (slopes * u[..., None, None, :]).sum(-1)
-            return 0.25 * ((slopes * u[..., None, None]).sum(-3) + across.mT - across)
+            return ((slopes * u[..., None, None]).sum(-3) + across.mT - across) / 4
 
         forward = g + christoffel(v)
         w = linalg.solve(forward, g @ v.unsqueeze(-1)).squeeze(-1)
-        return w, torch.linalg.slogdet(g - christoffel(w))[1] - torch.linalg.slogdet(forward)[1]
+        return w, linalg.log_abs_det(g - christoffel(w)) - linalg.log_abs_det(forward)
 
     def flow(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor | float]:
         middle, first = self._turn(x, v)
@@ -109,7 +120,7 @@ class Chart(Manifold):
         return torch.where(ok, y, x), torch.where(ok, w, v), torch.where(ok.squeeze(-1), log_jacobian, -math.inf)
 
     def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
-        return integrate(self, x, v, bound)
+        return integrate(self, x, v, bound, self.projx)
 
     def interpolate(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor:
         return self.projx(x + self.per_point(t) * self.projx(y - x))
@@ -134,17 +145,6 @@ class Chart(Manifold):
 
     def parametrization(self) -> Parametrization:
         return _CoordinateParametrization(self)
-
-
-def integrate(manifold: Manifold, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
-    """A geodesic by many short steps of the manifold's second-order ``flow``, 200 for each unit of length."""
-    if bound == math.inf:
-        bound = float(manifold.norm(x, v).detach().max())
-    steps = max(1, math.ceil(200 * bound))
-    v = v / steps
-    for _ in range(steps):
-        x, v, _ = manifold.flow(x, v)
-    return x, v * steps
 
 
 class _CoordinateParametrization(Parametrization):

@@ -24,6 +24,13 @@ class Composite(Manifold):
     def learnable(self) -> list[Tensor]:
         return requiring_gradients(*[tensor for part in self.parts for tensor in part.learnable()])
 
+    def coordinate_periods(self) -> dict[int, float]:
+        periods, start = {}, 0
+        for part in self.parts * self.copies:
+            periods |= {start + index: period for index, period in part.coordinate_periods().items()}
+            start += part.size
+        return periods
+
     @property
     def antipodal(self) -> bool:  # type: ignore[override]
         return all(part.antipodal for part in self.parts)

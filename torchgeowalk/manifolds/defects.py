@@ -6,10 +6,13 @@ from torch import Tensor
 from torchgeowalk.functions import directional_derivative
 from torchgeowalk.manifolds.base import Manifold
 
+_CLAMPING = 1e-6  # geoopt's formulas clamp at 1e-7 even in float64
+_SPLIT = 0.375  # where a geodesic is cut in two: exact in binary, and off the middle, where errors could cancel
+
 
 def tolerance(dtype: torch.dtype) -> float:
-    """The largest defect that counts as rounding. geoopt's formulas clamp at 1e-7 even in float64."""
-    return max(torch.finfo(dtype).eps ** 0.5, 1e-6)
+    """The largest defect that counts as rounding."""
+    return max(torch.finfo(dtype).eps ** 0.5, _CLAMPING)
 
 
 def gap(a: Tensor, b: Tensor | float) -> float:
@@ -31,11 +34,11 @@ def geodesic_defects(manifold: Manifold, x: Tensor, v: Tensor, across: Tensor, l
 
     y, w = follow(x, v)
     back, reversed_velocity = follow(y, -w)
-    middle, part = follow(x, 0.375 * v)
+    middle, part = follow(x, _SPLIT * v)
     defects = {
         "unit speed": gap(manifold.norm(y, w), 1),
         "reversal": max(point_gap(manifold, x, back), gap(v, -reversed_velocity)),
-        "composition": point_gap(manifold, y, follow(middle, part * (0.625 / 0.375))[0]),
+        "composition": point_gap(manifold, y, follow(middle, part * (1 / _SPLIT - 1))[0]),
     }
     if manifold.exact:
         along, sideways = (exp_derivative(manifold, x, length * v, u)[1] for u in (v, across))

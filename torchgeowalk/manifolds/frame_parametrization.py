@@ -15,6 +15,9 @@ from torchgeowalk.randomness import Randomness
 
 #: For so many columns, Gram-Schmidt is far faster than batched LAPACK.
 _FEW = 8
+_LEAST_FREEDOM = 16  # a chi law of this degree stays within a factor of two of its mean
+_PROBES = 256  # points that measure how tightly each column is held
+_TIGHTER = 0.05  # a smaller difference in that measure is noise, and no reason to reorder
 
 
 class FrameParametrization(Parametrization):
@@ -29,7 +32,7 @@ class FrameParametrization(Parametrization):
         super().__init__(manifold, manifold.size, manifold.size)
         self.n, self.p, self.variant = n, p, tuple(range(p))
         self.freedom = [(n - i) * (2 if manifold.is_complex else 1) for i in range(p)]
-        self.power = max(0, 16 - self.freedom[-1])
+        self.power = max(0, _LEAST_FREEDOM - self.freedom[-1])
         self.preferred = not manifold.quotient and p <= _FEW
         moments = sum(math.lgamma((k + self.power) / 2) - math.lgamma(k / 2) for k in self.freedom)
         moments += p * self.power / 2 * math.log(2)
@@ -48,7 +51,7 @@ class FrameParametrization(Parametrization):
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
         if self.p <= _FEW:
             return self.linearize(q)[:2]
-        x, lengths = linalg.qr(q.unflatten(-1, (self.p, self.n)).mT)
+        x, lengths = linalg.qr(torch.unflatten(q, -1, (self.p, self.n)).mT)
         return x, self._energy((q * q).sum(-1), lengths.square())
 
     def _energy(self, square: Tensor, diagonal: Tensor) -> Tensor:
@@ -80,10 +83,10 @@ class FrameParametrization(Parametrization):
         if not 1 < self.p <= _FEW:
             return self.variant
         # Squares, since a column may be pinned down only up to its sign.
-        x = x[:: max(1, len(x) // 256)]
+        x = x[:: max(1, len(x) // _PROBES)]
         tightness = (x * x.roll(len(x) // 2, 0)).sum(-2).square().mean(0).tolist()
         if all(
-            tightness[first] > tightness[second] - 0.05 for first, second in itertools.combinations(self.variant, 2)
+            tightness[first] > tightness[second] - _TIGHTER for first, second in itertools.combinations(self.variant, 2)
         ):
             return self.variant
         return tuple(sorted(self.variant, key=lambda column: -tightness[column]))

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks
-from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds import linalg, spectral
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.manifolds.stiefel import frame_geodesic, frame_retract, frame_walk
 from torchgeowalk.manifolds.subspace_parametrization import SubspaceParametrization
+
+MIXING_STEP = 1.3  # in each principal angle: a step that leaves a subspace near uniform
 
 
 def projector_entries(x: Tensor) -> Tensor:
@@ -31,11 +33,11 @@ class Grassmann(Manifold):
         rank = min(p, n - p)
         self.log_volume = sum(linalg.log_sphere_area(n - i) - linalg.log_sphere_area(i + 1) for i in range(p))
         self.curvature = (0.0, 2.0) if rank > 1 else (float(n > 2), float(n > 2))
-        self.longest_step = 1.3 * math.sqrt(rank / self.dim)
+        self.longest_step = MIXING_STEP * math.sqrt(rank / self.dim)
         self.reach = math.pi * math.sqrt(rank)
 
     def projx(self, x: Tensor) -> Tensor:
-        return linalg.polar(x)
+        return spectral.polar(x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return u - x @ (x.mT @ u)
@@ -55,19 +57,22 @@ class Grassmann(Manifold):
         return self._kept(linalg.norm(torch.atan2(sines, cosines.flip(-1))).squeeze(-1), keepdim)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        left, cosines, right = torch.linalg.svd(x.mT @ y)
-        directions = self.proju(x, y @ right.mT)
-        sines = linalg.norm(directions.mT).mT
-        return (directions * (torch.atan2(sines, cosines.unsqueeze(-2)) / sines)) @ left.mT
+        aligned = y @ spectral.polar(y.mT @ x)
+        # The eigenvalues of this symmetric matrix are sin²(θ / 2) <= 1 / 2, and θ / sin θ is a power series in those.
+        square = (aligned - x).mT @ (aligned - x) / 4
+        ratio = linalg.eye(square)
+        for k in range(math.ceil(-math.log2(torch.finfo(x.dtype).eps)), 0, -1):
+            ratio = linalg.eye(square) + square @ ratio * (k / (k + 0.5))
+        return self.proju(x, aligned - x) @ ratio
 
     def uniform(self, z: Tensor) -> Tensor:
-        return linalg.qr(self.unflatten(z))[0]
+        return linalg.haar(self.unflatten(z))[0]
 
     def features(self, x: Tensor) -> Tensor:
         return projector_entries(x)
 
     def regauge(self, x: Tensor, z: Tensor) -> Tensor:
-        return x @ linalg.qr(self.unflatten(z)[..., : self.shape[1], :])[0]
+        return x @ linalg.haar(self.unflatten(z)[..., : self.shape[1], :])[0]
 
     def parametrization(self) -> Parametrization:
         return SubspaceParametrization(self, *self.shape)

@@ -6,9 +6,14 @@ import math
 import torch
 from torch import Tensor
 
-from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds import linalg, spectral
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.parametrization import UNREACHED, Parametrization
+
+_MIXING_STEP = 2.2  # over sqrt(n), for each coordinate: a step that leaves a point near uniform
+_LEAST_REACH = 5.0  # beyond the diameter of the small groups
+_REACH_MARGIN = 1.05  # so that the longest step is seldom cut
+_FARTHEST = 1e3  # an element of the Lie algebra beyond which the Cayley map cannot be undone in float32
 
 
 def _skew(c: Tensor, n: int, weight: float) -> Tensor:
@@ -31,8 +36,8 @@ class MatrixGroup(Manifold):
     def __init__(self, n: int, dim: int) -> None:
         super().__init__()
         self.n, self.shape, self.dim = n, (n, n), dim
-        self.longest_step = 2.2 * math.sqrt(2 * self.weight / n)
-        self.reach = max(5.0, 1.05 * self.longest_step * math.sqrt(dim))
+        self.longest_step = _MIXING_STEP * math.sqrt(2 * self.weight / n)
+        self.reach = max(_LEAST_REACH, _REACH_MARGIN * self.longest_step * math.sqrt(dim))
 
     def __repr__(self) -> str:
         return f"{self.name}({self.n})"
@@ -44,7 +49,7 @@ class MatrixGroup(Manifold):
     def hat(self, c: Tensor) -> Tensor:
         """An element of the Lie algebra, from its coordinates in an orthonormal basis."""
         if self.n <= 4 and not torch.compiler.is_compiling():  # one product, in place of a dozen small operations
-            return (c @ _basis(self.n, self.weight, c.dtype, c.device)).unflatten(-1, self.shape)
+            return torch.unflatten(c @ _basis(self.n, self.weight, c.dtype, c.device), -1, self.shape)
         return _skew(c, self.n, self.weight)
 
     def vee(self, a: Tensor) -> Tensor:
@@ -66,7 +71,7 @@ class MatrixGroup(Manifold):
         return self.weight * super().inner(x, u, v, keepdim=keepdim)
 
     def projx(self, x: Tensor) -> Tensor:
-        return linalg.polar(x)
+        return spectral.polar(x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return x @ self.algebra(x.mH @ u)
@@ -95,20 +100,22 @@ class MatrixGroup(Manifold):
         angles = 2 * torch.atan2(torch.linalg.svdvals(x - y), torch.linalg.svdvals(x + y).flip(-1))
         return self._kept(math.sqrt(self.weight) * linalg.norm(angles).squeeze(-1), keepdim)
 
-    def eigenangles(self, values: Tensor) -> Tensor:
-        """The angles of the shortest logarithm of a matrix with these eigenvalues."""
-        return values.angle()
+    def eigen(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The eigenangles and eigenvectors of a shortest logarithm of ``u``, on the host."""
+        return spectral.unitary_eigen(u)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        shifted, vectors = torch.linalg.eig(x.mH @ (y - x))
-        log = torch.linalg.solve(vectors, vectors * (1j * self.eigenangles(1 + shifted)).unsqueeze(-2), left=False)
+        u = linalg.eye(x) + x.mH @ (y - x)
+        angles, vectors = self.eigen(u)
+        dtype = torch.promote_types(u.dtype, torch.complex64)
+        log = spectral.logarithm(u, (1j * angles).to(dtype).to(u.device), vectors.to(dtype).to(u.device))
         return x @ self.algebra(log if self.is_complex else log.real)
 
     def uniform(self, z: Tensor) -> Tensor:
-        return linalg.qr(self.unflatten(z))[0]
+        return linalg.haar(self.unflatten(z))[0]
 
     def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return self.cast(torch.eye(self.n), dtype, device)
+        return self.cast(torch.eye(self.n, dtype=dtype, device=device), dtype, device)
 
     def parametrization(self) -> Parametrization:
         return GroupParametrization(self)
@@ -116,7 +123,7 @@ class MatrixGroup(Manifold):
 
 def _reached(a: Tensor) -> Tensor:
     """Whether the Cayley map can be inverted at these elements of the Lie algebra."""
-    return a.abs().amax((-1, -2)) < 1e3
+    return a.abs().amax((-1, -2)) < _FARTHEST
 
 
 class GroupParametrization(Parametrization):
@@ -129,16 +136,14 @@ class GroupParametrization(Parametrization):
     def move(self, q: Tensor, c: Tensor) -> Tensor:
         x, a = self.group.unflatten(q), self.group.hat(c)
         if self.group.n <= 3 and not self.group.is_complex:
-            change = (a + 0.5 * linalg.matmul(a, a)) / (1 + (a * a).sum((-1, -2), keepdim=True) / 8)
+            change = (a + 0.5 * linalg.matmul(a, a)) / (1 + (0.5 * linalg.rotation_angle(a)) ** 2)
         else:
             change = linalg.solve(linalg.eye(a) - 0.5 * a, a)
         return self.group.flatten(linalg.reorthonormalize(x + linalg.matmul(x, change)))
 
     def glide(self, q: Tensor, c: Tensor) -> Tensor:
-        x, a = self.group.unflatten(q), self.group.hat(c)
-        if self.group.reach == math.inf:
-            return self.group.flatten(self.group.translate(x, a, math.inf))
-        return self.group.flatten(linalg.reorthonormalize(x @ torch.linalg.matrix_exp(a)))
+        a = self.group.hat(linalg.shorten(c, _FARTHEST))
+        return self.group.flatten(self.group.translate(self.group.unflatten(q), a, _FARTHEST))
 
     def offset(self, start: Tensor, q: Tensor) -> Tensor:
         x = self.group.unflatten(start)
@@ -150,7 +155,7 @@ class GroupParametrization(Parametrization):
     def log_jacobian(self, c: Tensor) -> Tensor:
         a = self.group.hat(c)
         power = 2 * self.group.n if self.group.is_complex else self.group.n - 1
-        return torch.where(_reached(a), -power * torch.linalg.slogdet(linalg.eye(a) + 0.5 * a)[1], -math.inf)
+        return torch.where(_reached(a), -power * linalg.log_abs_det(linalg.eye(a) + 0.5 * a), -math.inf)
 
     def components(self, q: Tensor, gradient: Tensor) -> Tensor:
         return self.group.components(self.group.unflatten(q), self.group.unflatten(gradient))

@@ -8,6 +8,8 @@ from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.parametrization import FreeParametrization, Parametrization
 
+_ROUNDING = 8  # times eps, of the terms of a Minkowski product
+
 
 def _complete(space: Tensor) -> Tensor:
     return torch.cat([(1 + (space * space).sum(-1, keepdim=True)).sqrt(), space], -1)
@@ -16,6 +18,12 @@ def _complete(space: Tensor) -> Tensor:
 def _tangent(x: Tensor, u: Tensor) -> Tensor:
     """The tangent vector with the space components of ``u``."""
     return torch.cat([(x[..., 1:] * u[..., 1:]).sum(-1, keepdim=True) / x[..., :1], u[..., 1:]], -1)
+
+
+def _half_chord(x: Tensor, y: Tensor) -> Tensor:
+    """A vector of length sinh(distance / 2), from the points' places in the Poincaré ball."""
+    a, b = 1 + x[..., :1], 1 + y[..., :1]
+    return (x[..., 1:] / a - y[..., 1:] / b) * (0.5 * (a * b).sqrt())
 
 
 class Hyperbolic(Manifold):
@@ -74,14 +82,16 @@ class Hyperbolic(Manifold):
         terms = x * u
         normal = terms[..., 1:].sum(-1, keepdim=True) - terms[..., :1]
         # Far out, rounding alone makes a tangent vector's normal part large. Taking that away would ruin the vector.
-        rounding = normal.abs() <= 8 * torch.finfo(terms.dtype).eps * terms.abs().sum(-1, keepdim=True)
+        rounding = normal.abs() <= _ROUNDING * torch.finfo(terms.dtype).eps * terms.abs().sum(-1, keepdim=True)
         return _tangent(x, u + x * (normal - torch.where(rounding, normal.detach(), 0)))
 
     def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
-        speed = linalg.norm(self._coordinates(x, v))
-        cosh, sinh = speed.cosh(), speed.sinh()
-        y = _complete(x[..., 1:] * cosh + v[..., 1:] * (sinh / speed))
-        return y, _tangent(y, v * cosh + x * (sinh * speed))
+        c = self._coordinates(x, v)
+        speed, square = linalg.norm(c), linalg.dot(c, c)
+        sinhc = speed.sinh() / speed
+        cosh = 1 + 2 * square * ((0.5 * speed).sinh() / speed) ** 2  # in this form it has a second derivative at 0
+        y = _complete(x[..., 1:] * cosh + v[..., 1:] * sinhc)
+        return y, _tangent(y, v * cosh + x * (sinhc * square))
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
         speed = linalg.norm(c)
@@ -91,13 +101,12 @@ class Hyperbolic(Manifold):
         return _complete(torch.addcmul(c * scale, space, length.cosh() + along * scale)), 0.0
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        a, b = 1 + x[..., :1], 1 + y[..., :1]
-        half = 0.5 * linalg.norm(x[..., 1:] / a - y[..., 1:] / b) * (a * b).sqrt()
-        return self._kept(2 * half.asinh().squeeze(-1), keepdim)
+        return self._kept(2 * linalg.norm(_half_chord(x, y)).asinh().squeeze(-1), keepdim)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        distance = self.dist(x, y, keepdim=True)
-        return _tangent(x, (y - x - 2 * (distance / 2).sinh() ** 2 * x) * (distance / distance.sinh()))
+        chord = _half_chord(x, y)
+        distance, square = 2 * linalg.norm(chord).asinh(), linalg.dot(chord, chord)
+        return _tangent(x, (y - x - 2 * square * x) * linalg.arc_ratio(-square, distance / distance.sinh()))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Parallel transport along the geodesic from ``x`` to ``y``."""

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.manifolds.base import Manifold, requiring_gradients
+from torchgeowalk.manifolds.linalg import Constant
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.randomness import Randomness
-
 
 #: A tensor where it must carry the gradient of a learnable curvature or scale.
 Length = float | Tensor
@@ -39,19 +39,16 @@ class Coordinates:
 
 
 class Subspace(Coordinates):
-    """Vectors in the span of an orthonormal ``basis``, which is kept on the host in double precision."""
+    """Vectors in the span of an orthonormal ``basis``."""
 
     def __init__(self, basis: Tensor) -> None:
-        self.basis = basis
-
-    def _basis(self, like: Tensor) -> Tensor:
-        return self.basis.to(like.dtype).to(like.device)
+        self.basis = Constant(basis)
 
     def up(self, x: Tensor) -> Tensor:
-        return x @ self._basis(x)
+        return x @ self.basis.like(x)
 
     def down(self, y: Tensor) -> Tensor:
-        return y @ self._basis(y).mT
+        return y @ self.basis.like(y).mT
 
     def pull(self, y: Tensor, gradient: Tensor) -> Tensor:
         return self.up(gradient)
@@ -79,7 +76,7 @@ class Stereographic(Coordinates):
     def down(self, y: Tensor) -> Tensor:
         denominator = self._denominator(y)
         if self.sign < 0:  # 1 - |x|² is 2 / denominator; beyond this, x would round onto the ball's rim
-            denominator = torch.where(denominator * torch.finfo(y.dtype).eps < 0.25, denominator, math.nan)
+            denominator = torch.where(4 * denominator * torch.finfo(y.dtype).eps < 1, denominator, math.nan)
         return self.unit * y[..., 1:] / denominator
 
     def push_up(self, x: Tensor, u: Tensor) -> Tensor:
@@ -124,6 +121,9 @@ class Isometric(Manifold):
         source = self.sources[0]
         own = [*source.parameters(recurse=False), *source.buffers(recurse=False)]
         return requiring_gradients(*own, *self.base.learnable())
+
+    def coordinate_periods(self) -> dict[int, float]:
+        return self.base.coordinate_periods()
 
     def _isometry(self, like: Tensor) -> tuple[Coordinates, Length]:
         """The coordinates and the scale, for points of this dtype and device."""

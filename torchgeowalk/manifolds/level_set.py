@@ -5,13 +5,18 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk.functions import Function, call, value_and_gradient
-from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds import linalg, spectral
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.chart import integrate
+from torchgeowalk.manifolds.integration import integrate
 from torchgeowalk.manifolds.user_functions import closed_over, probe
 from torchgeowalk.randomness import Randomness
 
-_NEWTON_STEPS = 6
+_NEWTON_STEPS = 6  # quadratic convergence takes an error of 0.3 below the rounding of float64
+_PROJECTION_STEPS = 60  # from far away, Gauss-Newton only halves the distance at each step
+_SETTLED = 0.75  # the power of eps that is a negligible change, relative to the point
+_RETURN = 10  # times that: rounding in two projections, and far less than the gap between two solutions
+_STARTS = 64  # points from which the surface is sought
+_START_SCALE = 100.0  # their sizes range from its reciprocal to it
 
 
 class LevelSet(Manifold):
@@ -47,7 +52,14 @@ class LevelSet(Manifold):
     def _linearize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The constraint ``(..., k)`` and its Jacobian ``(..., k, n)``."""
         copies = x.unsqueeze(-2).expand(*x.shape[:-1], self.equations, -1)
-        return value_and_gradient(lambda y: self.constraint(y).diagonal(dim1=-2, dim2=-1), copies)
+
+        def own_equation(y: Tensor) -> Tensor:
+            return self.constraint(y).diagonal(dim1=-2, dim2=-1)
+
+        if torch.is_grad_enabled() and spectral.differentiable(self.constraint(x)):
+            value, pull = torch.func.vjp(own_equation, copies)[:2]  # slower, but both results can be differentiated
+            return value, pull(torch.ones_like(value))[0]
+        return value_and_gradient(own_equation, copies)
 
     @staticmethod
     def _correction(normals: Tensor, jacobian: Tensor, residual: Tensor) -> Tensor:
@@ -63,7 +75,7 @@ class LevelSet(Manifold):
 
     def projx(self, x: Tensor) -> Tensor:
         """A nearby point of the surface by Gauss-Newton, and NaN where that finds none."""
-        for _ in range(60):
+        for _ in range(_PROJECTION_STEPS):
             residual, jacobian = self._linearize(x)
             change = self._correction(jacobian, jacobian, residual)
             x = x - change.nan_to_num(0, 0, 0)
@@ -73,7 +85,7 @@ class LevelSet(Manifold):
         return torch.where(settled, x, math.nan)
 
     def _tolerance(self, x: Tensor) -> Tensor:
-        return torch.finfo(x.dtype).eps ** 0.75 * linalg.norm(x)
+        return torch.finfo(x.dtype).eps ** _SETTLED * linalg.norm(x)
 
     def _project_along(self, normals: Tensor, y: Tensor, home: Tensor) -> tuple[Tensor, Tensor]:
         """Newton's method with a fixed count: the point, and the length of the last change."""
@@ -90,16 +102,16 @@ class LevelSet(Manifold):
         w = self._tangent(normals, y - x)
         back, backward = self._project_along(normals, y - w, y)
         tolerance = self._tolerance(x) + self._tolerance(y)
-        ok = (torch.maximum(forward, backward) <= tolerance) & (linalg.norm(back - x) <= 10 * tolerance)
+        ok = (torch.maximum(forward, backward) <= tolerance) & (linalg.norm(back - x) <= _RETURN * tolerance)
         return torch.where(ok, y, x), torch.where(ok, w, v), ok.squeeze(-1).to(x.dtype).log()
 
     def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
-        return integrate(self, x, v, bound)
+        return integrate(self, x, v, bound, torch.positive)
 
     def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         random = Randomness(0, dtype, device)
-        points = self.projx(random.normal(64, self.size) * 10 ** (4 * random.uniform(64, 1) - 2))
+        points = self.projx(random.normal(_STARTS, self.size) * _START_SCALE ** (2 * random.uniform(_STARTS, 1) - 1))
         found = points.isfinite().all(-1)
         if not found.is_meta and not found.any():
             raise ValueError("No point with constraint(x) = 0 was found. Check the constraint, or give one as init.")
-        return points.index_select(0, found.to(dtype).argmax().unsqueeze(0))[0]
+        return points.index_select(0, found.to(dtype).argmax().unsqueeze(0))[0].detach()

@@ -60,7 +60,7 @@ class Parametrization:
     def best_variant(self, x: Tensor, single: bool) -> Any:
         """The ``variant`` in which the law of the independent points ``(n, *shape)`` is nearest to a Gaussian.
 
-        ``single`` says that the law has no other modes, so that the parametrization need only be good near these points.
+        ``single`` says that the law has no other modes, so the parametrization need only be good near these points.
         """
         return self.variant
 

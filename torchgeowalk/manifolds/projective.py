@@ -6,9 +6,9 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
-from torchgeowalk.manifolds.grassmann import projector_entries
+from torchgeowalk.manifolds.grassmann import MIXING_STEP, projector_entries
 from torchgeowalk.manifolds.parametrization import Parametrization
-from torchgeowalk.manifolds.sphere import great_circle
+from torchgeowalk.manifolds.sphere import great_circle, heading
 from torchgeowalk.manifolds.subspace_parametrization import SubspaceParametrization
 
 
@@ -24,7 +24,7 @@ class ComplexProjective(Manifold):
         self.shape, self.dim = (n,), 2 * n - 2
         self.log_volume = (n - 1) * math.log(math.pi) - math.lgamma(n)
         self.curvature = (1.0 if n > 2 else 4.0, 4.0)
-        self.longest_step = 1.3 / math.sqrt(self.dim)
+        self.longest_step = MIXING_STEP / math.sqrt(self.dim)
 
     def _length(self, v: Tensor) -> Tensor:
         return linalg.norm(self.flatten(v))
@@ -44,8 +44,8 @@ class ComplexProjective(Manifold):
         return self._kept(torch.atan2(sin, (x.conj() * y).sum(-1).abs()), keepdim)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        direction = self.proju(x, y) * torch.exp(1j * (y.conj() * x).sum(-1, keepdim=True).angle())
-        return direction * (self.dist(x, y, keepdim=True) / self._length(direction))
+        aligned = y * linalg.sign(linalg.dot(y.conj(), x))
+        return self.proju(x, self.unflatten(heading(self.flatten(x), self.flatten(aligned))))
 
     def uniform(self, z: Tensor) -> Tensor:
         return self.projx(self.unflatten(z))

@@ -5,9 +5,11 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
-from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds import linalg, spectral
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.parametrization import FreeParametrization, Parametrization
+
+_REACH = 2.5  # in each log eigenvalue; longer steps are too ill-conditioned to undo in float32
 
 
 def _whiten(factor: Tensor, v: Tensor) -> Tensor:
@@ -22,7 +24,8 @@ def _symmetric(a: Tensor) -> Tensor:
 def _resolved(x: Tensor) -> Tensor:
     """``x``, and NaN where rounding could make it singular, so that no function is called there. Units cancel."""
     limits, plain = torch.finfo(x.dtype), x.detach()
-    margin = 4 * x.shape[-1] * limits.eps * linalg.eye(x)
+    n = x.shape[-1]
+    margin = 4 * min(n, 4 * math.sqrt(n)) * limits.eps * linalg.eye(x)  # many rounding errors add as a random walk
     definite = torch.linalg.cholesky_ex(plain - margin * plain)[1] == 0
     in_range = plain.diagonal(dim1=-2, dim2=-1).log().abs().amax(-1) < 0.5 * math.log(limits.max)
     return torch.where((definite & in_range)[..., None, None], x, math.nan)
@@ -31,8 +34,8 @@ def _resolved(x: Tensor) -> Tensor:
 class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
     """Symmetric positive definite ``(n, n)`` with the affine-invariant metric tr(X⁻¹AX⁻¹B).
 
-    Its volume is proportional to det(X)^(-(n + 1) / 2) dX, so a density against dX, such as the Wishart's, needs
-    ``(n + 1) / 2 * logdet(x)`` added to its logarithm.
+    Its volume is 2^(n(n - 1) / 4) det(X)^(-(n + 1) / 2) dX. A log density against dX, such as the Wishart's, needs
+    ``log_density(x)``, the logarithm of that factor, subtracted from it.
     """
 
     name = "SPD"
@@ -47,7 +50,7 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
         self.shape, self.dim = (n, n), n * (n + 1) // 2
         self.curvature = (-0.5 if n > 1 else 0.0, 0.0)
         self.longest_step = 2 / math.sqrt(n)
-        self.reach = 2.5 * math.sqrt(n)  # longer steps are too ill-conditioned to undo in float32
+        self.reach = _REACH * math.sqrt(n)
 
     def __repr__(self) -> str:
         return f"SPD({self.n})"
@@ -67,9 +70,17 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
     def _weights(self, like: Tensor) -> Tensor:
         return math.sqrt(0.5) + (0.5 - math.sqrt(0.5)) * linalg.eye(like)
 
+    def log_density(self, x: Tensor) -> Tensor:
+        """Of the Riemannian volume against dX, the Lebesgue measure of the entries on and below the diagonal."""
+        half_logdet = linalg.cholesky(x).diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        return self.n * (self.n - 1) / 4 * math.log(2) - (self.n + 1) * half_logdet
+
     def projx(self, x: Tensor) -> Tensor:
         # Rebuilding a matrix that is definite already would cost its small eigenvalues their digits.
-        return torch.where(linalg.cholesky(_symmetric(x)).isnan(), super().projx(x), _symmetric(x))
+        x = _symmetric(x)
+        indefinite = linalg.cholesky(x.detach()).isnan()
+        distinct = linalg.eye(x).cumsum(-1).sum(-2).diag()  # eigenvalues whose gradient is finite
+        return torch.where(indefinite, super().projx(torch.where(indefinite, x, distinct)), x).contiguous()
 
     def accept(self, name: str, x: Tensor) -> Tensor:
         accepted = super().accept(name, x)
@@ -115,6 +126,23 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
         change = torch.linalg.solve_triangular(linalg.cholesky(y), half.mT, upper=False)
         distance = 2 * linalg.norm((0.5 * torch.linalg.svdvals(change.nan_to_num(0, 0, 0))).asinh()).squeeze(-1)
         return self._kept(torch.where(change.isfinite().all((-1, -2)), distance, math.inf), keepdim)
+
+    def _logarithm(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The factor L of ``x``, and the logarithm of ``L⁻¹ y L⁻ᵀ``."""
+        factor = linalg.cholesky(x)
+        root = torch.linalg.solve_triangular(factor, linalg.cholesky(_symmetric(y)), upper=False)
+        vectors, values, _ = torch.linalg.svd(root.detach().nan_to_num(0, 0, 0))
+        return factor, spectral.logarithm(root @ root.mT, 2 * values.log(), vectors)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        factor, log = self._logarithm(x, y)
+        return _symmetric(factor @ log @ factor.mT)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Parallel transport along the geodesic from ``x`` to ``y``."""
+        factor, log = self._logarithm(x, y)
+        root = factor @ torch.linalg.matrix_exp(0.5 * log)
+        return _symmetric(root @ _whiten(factor, v) @ root.mT)
 
     def free_scales(self) -> list[float]:
         return [1.0] * self.n + [1 / math.sqrt(self.n)] * (self.dim - self.n)

@@ -24,9 +24,14 @@ def angle(x: Tensor, y: Tensor) -> Tensor:
 
 
 def heading(x: Tensor, y: Tensor) -> Tensor:
-    """The velocity of the shortest great circle from ``x`` to ``y``."""
-    direction = (y - x) - x * (x * (y - x)).sum(-1, keepdim=True)
-    return direction * (angle(x, y).unsqueeze(-1) / linalg.norm(direction))
+    """The velocity of a shortest great circle from ``x`` to ``y``. At the antipode any direction is one."""
+    cos = linalg.dot(x, y)
+    chord = torch.where(cos < 0, y + x, y - x)  # the shorter keeps more digits
+    across = chord - x * linalg.dot(x, chord)
+    sin = linalg.norm(across)
+    axis = torch.zeros_like(x).scatter(-1, x.abs().argmin(-1, keepdim=True), 1)
+    across = torch.where((cos < 0) & (sin < torch.finfo(x.dtype).eps), axis - x * linalg.dot(x, axis), across)
+    return across * linalg.arc_ratio(linalg.dot(y - x, y - x) / 4, torch.atan2(sin, cos) / linalg.norm(across))
 
 
 class Sphere(geoopt.Sphere, Manifold):

@@ -6,12 +6,14 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
-from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds import linalg, spectral
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.frame_parametrization import FrameParametrization
 from torchgeowalk.manifolds.orthogonal import Orthogonal
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.manifolds.sphere import angle, heading
+
+_SERIES_MARGIN = 0.1  # added to the bound of short steps: their block is not normal, which costs the series an order
 
 
 def _frame_change(x: Tensor, v: Tensor, bound: float, turns: bool, columns: int) -> Tensor:
@@ -22,8 +24,7 @@ def _frame_change(x: Tensor, v: Tensor, bound: float, turns: bool, columns: int)
     square = v.mT @ v
     turn = x.mT @ v if turns else torch.zeros_like(square)
     block = torch.cat([torch.cat([turn, -square], -1), torch.cat([linalg.eye(x).expand_as(turn), turn], -1)], -2)
-    # The block is not normal, which costs the series one order: hence the margin for short steps.
-    change = linalg.expm1(block, (math.sqrt(2) * bound if turns else bound) + 0.1)[..., :columns]
+    change = linalg.expm1(block, (math.sqrt(2) * bound if turns else bound) + _SERIES_MARGIN)[..., :columns]
     if not turns:
         return change
     back = linalg.skew_expm1(0.5 * (turn.mT - turn), bound / math.sqrt(2))
@@ -74,6 +75,9 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
         self.longest_step = math.pi / 2 * math.sqrt(p / self.dim)
         self.reach = math.pi * math.sqrt(p)
 
+    def projx(self, x: Tensor) -> Tensor:
+        return spectral.polar(x)
+
     def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
         y, w = frame_geodesic(x, v, bound, turns=True)
         return y, self.proju(y, w)
@@ -85,7 +89,7 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
         return frame_retract(self, x, c)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        return self._kept(angle(x[..., 0], y[..., 0]), keepdim) if self.has_distance else super().dist(x, y)
+        return self._kept(angle(x[..., 0], y[..., 0]), keepdim) if self.has_distance else Manifold.dist(self, x, y)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         if not self.has_distance:
@@ -96,7 +100,7 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
         return super().interpolate(x, y, t) if self.has_distance else self.projx(x + self.per_point(t) * (y - x))
 
     def uniform(self, z: Tensor) -> Tensor:
-        return linalg.qr(self.unflatten(z))[0]
+        return linalg.haar(self.unflatten(z))[0]
 
     def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.eye(*self.shape, dtype=dtype, device=device)

@@ -9,8 +9,12 @@ from torch import Tensor
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.frame_parametrization import FrameParametrization
-from torchgeowalk.manifolds.parametrization import Parametrization
+from torchgeowalk.manifolds.parametrization import UNREACHED, Parametrization
 from torchgeowalk.randomness import Randomness
+
+_LARGEST = 256  # n; a chart holds an n x n frame
+_WIDEST = 1.0  # radians from the centre, within which a chart's distortion is mild
+_STEEPEST = 100  # a tangent; so near a right angle from the centre, where no walker was, float32 loses the subspace
 
 
 def _near(center: Tensor, bases: Tensor, angle: float) -> bool:
@@ -23,12 +27,12 @@ class SubspaceParametrization(FrameParametrization):
     """Over each subspace lie all its bases, so even a narrow law is a ring here. A chart around it has no such ring."""
 
     def best_variant(self, x: Tensor, single: bool) -> Any:
-        if not single or self.n > 256:
+        if not single or self.n > _LARGEST:
             return self.variant
         bases = x.reshape(len(x), self.n, self.p)
         columns = bases.transpose(0, 1).flatten(1)
         center = torch.linalg.eigh(columns @ columns.mH)[1][:, -self.p :]
-        if not _near(center, bases, 1.0):
+        if not _near(center, bases, _WIDEST):
             return self.variant
         return {"center": self.manifold.flatten(center.reshape(self.manifold.shape)).tolist()}
 
@@ -47,29 +51,31 @@ class _Chart(Parametrization):
         super().__init__(manifold, manifold.dim, manifold.dim)
         self.whole, self.variant, self.n, self.p = whole, variant, whole.n, whole.p
         center = manifold.unflatten(torch.tensor(variant["center"], dtype=torch.float64, device="cpu"))
-        self.frame = torch.linalg.qr(center.reshape(self.n, self.p), mode="complete")[0]
+        self.frame = linalg.Constant(torch.linalg.qr(center.reshape(self.n, self.p), mode="complete")[0])
 
     def _frame(self, like: Tensor) -> tuple[Tensor, ...]:
-        return self.manifold.cast(self.frame, like.dtype.to_real(), like.device).split([self.p, self.n - self.p], -1)
+        return self.frame.like(like).split([self.p, self.n - self.p], -1)
 
     def lift(self, x: Tensor, random: Randomness) -> Tensor:
         bases = x.unsqueeze(-1) if self.manifold.ndim == 1 else x
         along, across = (part.mH @ bases for part in self._frame(x))
         t = linalg.solve(along.mT, across.mT).flatten(-2)
-        return (torch.view_as_real(t).flatten(-2) if t.is_complex() else t).nan_to_num(1e9).clamp(-1e9, 1e9)
+        q = torch.view_as_real(t).flatten(-2) if t.is_complex() else t
+        return q.nan_to_num(UNREACHED).clamp(-UNREACHED, UNREACHED)
 
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
         t = torch.complex(q[..., 0::2], q[..., 1::2]) if self.manifold.is_complex else q
-        center, others = self._frame(q)
-        vectors = center + (t.unflatten(-1, (self.p, -1)) @ others.mT).mT
+        center, others = self._frame(t)
+        vectors = center + (torch.unflatten(t, -1, (self.p, -1)) @ others.mT).mT
         x = linalg.reorthonormalize(linalg.orthonormalize(vectors))
         log_volume = (x.conj() * vectors).real.sum(-2).log().sum(-1)
-        # Within a hundredth of a right angle from the centre, where no walker was, float32 loses the subspace.
         energy = self.n * (2 if t.is_complex() else 1) * log_volume
-        return x.reshape(q.shape[:-1] + self.manifold.shape), torch.where((q * q).sum(-1) < 1e4, energy, math.inf)
+        return x.reshape(q.shape[:-1] + self.manifold.shape), torch.where(
+            (q * q).sum(-1) < _STEEPEST**2, energy, math.inf
+        )
 
     def best_variant(self, x: Tensor, single: bool) -> Any:
-        suits = single and _near(self._frame(x)[0], x.reshape(len(x), self.n, self.p), 1.0)
+        suits = single and _near(self._frame(x)[0], x.reshape(len(x), self.n, self.p), _WIDEST)
         return self.variant if suits else self.whole.best_variant(x, single)
 
     def with_variant(self, variant: Any) -> Parametrization:

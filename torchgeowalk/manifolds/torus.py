@@ -31,6 +31,9 @@ class Torus(Manifold):
     def projx(self, x: Tensor) -> Tensor:
         return wrap(x)
 
+    def coordinate_periods(self) -> dict[int, float]:
+        return dict.fromkeys(range(self.dim), 2 * math.pi)
+
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return u
 

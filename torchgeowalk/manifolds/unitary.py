@@ -5,11 +5,13 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks
-from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds import linalg, spectral
 from torchgeowalk.manifolds.group import GroupParametrization, MatrixGroup
 from torchgeowalk.manifolds.orthogonal import scale_last_column
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.randomness import Randomness
+
+_WIDEST_PHASE = 0.35  # π is nine of these deviations, so no draw of the phase wraps around
 
 
 class Unitary(MatrixGroup):
@@ -29,7 +31,7 @@ class Unitary(MatrixGroup):
         return self.n * self.n
 
     def hat(self, c: Tensor) -> Tensor:
-        z = c.unflatten(-1, self.shape) * math.sqrt(0.5)
+        z = torch.unflatten(c, -1, self.shape) * math.sqrt(0.5)
         return self.algebra(torch.complex(z - z.mT, z + z.mT))
 
     def vee(self, a: Tensor) -> Tensor:
@@ -53,7 +55,7 @@ class SpecialUnitary(Unitary):
         return a - a.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None] * linalg.eye(a)
 
     def _unit_determinant(self, x: Tensor) -> Tensor:
-        return x * torch.exp(-1j / self.n * torch.linalg.det(x).angle())[..., None, None]
+        return x * torch.exp(-1j / self.n * linalg.unitary_det(x).angle())[..., None, None]
 
     def translate(self, x: Tensor, a: Tensor, bound: float) -> Tensor:
         return self._unit_determinant(super().translate(x, a, bound))
@@ -66,18 +68,21 @@ class SpecialUnitary(Unitary):
         return self._unit_determinant(super().projx(x))
 
     def uniform(self, z: Tensor) -> Tensor:
-        x = super().uniform(z)
-        return scale_last_column(x, torch.linalg.det(x).sgn().conj())
+        x, determinant = linalg.haar(self.unflatten(z))
+        return scale_last_column(x, determinant.conj())
 
-    def eigenangles(self, values: Tensor) -> Tensor:
-        # A traceless logarithm must take whole turns off the largest angles, or add them to the smallest.
-        angles = values.angle()
+    def eigen(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        angles, vectors = spectral.unitary_eigen(u)
+        return self._traceless(angles), vectors
+
+    def _traceless(self, angles: Tensor) -> Tensor:
+        """With whole turns taken off the largest eigenangles, or added to the smallest, so that they sum to zero."""
         turns = (angles.sum(-1, keepdim=True) / (2 * math.pi)).round()
         rank = (-turns * angles).argsort(-1).argsort(-1)
         return angles - 2 * math.pi * turns.sign() * (rank < turns.abs())
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        angles = self.eigenangles(1 + torch.linalg.eigvals(x.mH @ (y - x)))
+        angles = self._traceless((1 + torch.linalg.eigvals(x.mH @ (y - x))).angle())
         return self._kept(math.sqrt(self.weight) * linalg.norm(angles).squeeze(-1), keepdim)
 
     def parametrization(self) -> Parametrization:
@@ -102,14 +107,14 @@ class _PhaseParametrization(GroupParametrization):
 
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
         x = self.group.unflatten(q)
-        determinant, energy = torch.linalg.det(x), self.constant
+        determinant, energy = linalg.unitary_det(x), self.constant
         if self.variant:
             energy += math.log(self.variant / math.sqrt(2 * math.pi)) + 0.5 * (determinant.angle() / self.variant) ** 2
-        return scale_last_column(x, determinant.sgn().conj()), energy
+        return scale_last_column(x, determinant.conj()), energy
 
     def best_variant(self, x: Tensor, single: bool) -> Any:
         spread = math.sqrt(float(self.group.flatten(x).var(0).sum()) / self.special.dim)
-        return spread if single and 0 < spread < 0.35 else None  # so that no draw of the phase wraps around
+        return spread if single and 0 < spread < _WIDEST_PHASE else None
 
     def with_variant(self, variant: Any) -> Parametrization:
         return _PhaseParametrization(self.special, variant)

@@ -1,4 +1,7 @@
-"""What can be learned of the function that defines a ``Chart`` or a ``LevelSet`` by calling it."""
+"""What can be learned of a user's function or manifold only by calling it."""
+
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -7,19 +10,30 @@ from torchgeowalk.functions import Function
 from torchgeowalk.manifolds.base import requiring_gradients
 from torchgeowalk.randomness import Randomness
 
+Result = TypeVar("Result")
+
+
+def first_that_works(attempt: Callable[[torch.dtype, torch.device], Result], likely: torch.device) -> Result:
+    """``attempt(dtype, device)``, for code that may hold tensors of either precision, on any device.
+
+    The host comes first, and on a device float32 does, since some have no float64.
+    """
+    host, errors = torch.device("cpu"), []
+    places = [(torch.float64, host), (torch.float32, host)]
+    for device in (likely, torch.accelerator.current_accelerator(check_available=True)):
+        if device is not None and device != host:
+            places += [(torch.float32, device), (torch.float64, device)]
+    for dtype, device in places:
+        try:
+            return attempt(dtype, device)
+        except (RuntimeError, TypeError) as error:
+            errors.append(error)
+    raise errors[0]
+
 
 def probe(function: Function, n: int) -> Tensor:
-    """Its values at some points of Rⁿ. It may close over tensors of either precision, on any device."""
-    host, errors = torch.device("cpu"), []
-    devices = [torch.get_default_device(), host, torch.accelerator.current_accelerator(check_available=True)]
-    points = Randomness(0, torch.float32, host).normal(2, n)
-    for device in filter(None, devices):
-        for dtype in (torch.float32, torch.float64):
-            try:
-                return function(points.to(device, dtype))
-            except (RuntimeError, TypeError) as error:
-                errors.append(error)
-    raise errors[0]
+    """Its values at two points of Rⁿ."""
+    return first_that_works(lambda *place: function(Randomness(0, *place).normal(2, n)), torch.get_default_device())
 
 
 def closed_over(function: Function, n: int) -> list[Tensor]:

@@ -9,10 +9,16 @@ from torchgeowalk._geoopt import geoopt
 from torchgeowalk.functions import directional_derivative, value_and_gradient
 from torchgeowalk.manifolds import defects, linalg
 from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.user_functions import first_that_works
 from torchgeowalk.randomness import Randomness
 
-_PROBES = 32
-_LENGTHS = [0.25, 1.0, 2.0, 4.0, 16.0, 64.0, 256.0, 1024.0]
+_PROBES = 32  # points at which expmap is tested
+_LENGTHS = [0.25, 1.0, 2.0, 4.0, 16.0, 64.0, 256.0, 1024.0]  # of the geodesics that test it
+_SCATTER = 0.3  # the length of the four steps that spread the probes
+_RANK_TOLERANCE = 1e-5  # above the rounding of float32
+_START_SCALES = (0.03, 3.0)  # the sizes of the vectors that are projected in search of a point
+_MEMBERSHIP = 1e-4  # geoopt's own tolerance, at its loosest
+_GROWTH = 1.1  # a longer geodesic that ends less than this much further away is coming back
 
 
 class Wrapped(Manifold):
@@ -27,27 +33,26 @@ class Wrapped(Manifold):
         self.source, self.shape = source, shape
         siegel = isinstance(source, geoopt.manifolds.siegel.siegel.SiegelManifold)
         self.is_complex = siegel or (point is not None and point.is_complex())
-        self.whitens = False
-        device = point.device if point is not None else source.device or torch.device("cpu")
-        with torch.no_grad():
-            try:
-                self._examine(Randomness(0, torch.float64, device), point)
-            except RuntimeError:  # it multiplies by float32 matrices of its own
-                self._examine(Randomness(0, torch.float32, device), point)
+        device = point.device if point is not None else source.device or torch.get_default_device()
+        with torch.no_grad():  # the source may hold tensors of its own, of either precision and on any device
+            first_that_works(lambda dtype, place: self._examine(Randomness(0, dtype, place), point), device)
 
     def __repr__(self) -> str:
         return f"from_geoopt({type(self.source).__name__}, {self.shape})"
 
     def _examine(self, random: Randomness, point: Tensor | None) -> None:
+        self.whitens = False
         self.start = self._mildest_point(random) if point is None else self.cast(point, random.dtype, random.device)
         x = self.start.expand(_PROBES, *self.shape)
         for _ in range(4):
-            x = self._retract(x, 0.3 * defects.unit_vectors(self, x, random.normal(_PROBES, self.size)))
+            x = self._retract(x, _SCATTER * defects.unit_vectors(self, x, random.normal(_PROBES, self.size)))
         spanning = self.flatten(self._spanning_vectors(x[:2])[1])
-        self.dim = int(torch.linalg.matrix_rank(spanning, rtol=1e-5).max())
+        self.dim = int(torch.linalg.matrix_rank(spanning, rtol=_RANK_TOLERANCE).max())
         z = random.normal(2, _PROBES, self.size)
         v, across = (defects.unit_vectors(self, x, part) for part in z)
         self.cannot_sample = self._test_expmap(x, v, across)
+        if not self.cannot_sample and defects.gap(v, self.proju(x, v)) > defects.tolerance(random.dtype):
+            self.cannot_sample = f"the proju of {self} moves tangent vectors, so a walk on it would be biased"
         self.exact = self.cannot_sample is None
         # With an induced metric, projecting is isotropic already. Minimising needs no isotropy.
         projected = self.gaussian(x, z[0])
@@ -60,7 +65,8 @@ class Wrapped(Manifold):
 
     def _mildest_point(self, random: Randomness) -> Tensor:
         """Of some projected points, that at which the metric is most like the coordinates': one far from any edge."""
-        z = random.normal(2 * _PROBES, self.size) * 10 ** (2 * random.uniform(2 * _PROBES, 1) - 1.5)
+        low, high = _START_SCALES
+        z = random.normal(2 * _PROBES, self.size) * low * (high / low) ** random.uniform(2 * _PROBES, 1)
         x = self.unflatten(torch.cat([z[:_PROBES], z[_PROBES:].abs()]))
         if self.is_complex and self.ndim == 2:
             x = torch.cat([x, x + 1j * torch.eye(*self.shape, dtype=x.dtype, device=x.device)])
@@ -68,7 +74,9 @@ class Wrapped(Manifold):
         v = self.gaussian(x, random.normal(self.size).expand(len(x), -1))
         stretch = (self.norm(x, v) / linalg.norm(self.flatten(v)).squeeze(-1)).log().abs().nan_to_num(math.inf)
         for point in x[stretch.argsort()]:
-            if point.isfinite().all() and self.source.check_point_on_manifold(point, atol=1e-4, rtol=1e-4):
+            if point.isfinite().all() and self.source.check_point_on_manifold(
+                point, atol=_MEMBERSHIP, rtol=_MEMBERSHIP
+            ):
                 return point
         raise ValueError(f"projx found no point of {self}. Give one, as in gw.from_geoopt(manifold, shape, point).")
 
@@ -88,7 +96,7 @@ class Wrapped(Manifold):
                 break
             reach, before = length, travelled
             travelled = float(linalg.norm(self.flatten(self.expmap(x, length * v) - x)).mean())
-            if travelled < 1.1 * before:  # geodesics are coming back, so longer ones would only lose digits
+            if travelled < _GROWTH * before:  # longer ones would only lose digits
                 break
         if reach < 1:
             return f"the expmap of {type(self.source).__name__} {problem}, so a walk on it would be biased"
@@ -138,24 +146,32 @@ class Wrapped(Manifold):
         copies, axes = map(self.unflatten, torch.broadcast_tensors(flat.unsqueeze(-2), linalg.eye(flat)))
         return copies, self.proju(copies, axes)
 
-    def _whiten(self, x: Tensor, z: Tensor) -> Tensor:
-        """``z`` times the inverse root of the spanning vectors' Gram matrix, on its range."""
-        if not self.whitens:
-            return z
+    def _factor(self, x: Tensor) -> Tensor:
+        """The Cholesky factor of a metric on all vectors: the manifold's on their tangent part, plus any on the rest.
+
+        A Gaussian that is isotropic in that metric projects to an isotropic tangent vector.
+        """
         copies, vectors = self._spanning_vectors(x.detach())
         flat = self.flatten(vectors)
         lowered = value_and_gradient(lambda u: 0.5 * self.inner(copies, self.unflatten(u)), flat)[1]
-        values, axes = torch.linalg.eigh((flat @ lowered.mT).nan_to_num(0, 0, 0))
-        values, axes = values[..., None, -self.dim :], axes[..., -self.dim :]
-        return ((z.unsqueeze(-2) @ axes * values.rsqrt()) @ axes.mT).squeeze(-2)
+        gram = flat @ lowered.mT
+        if self.dim < self.size:
+            rest = linalg.eye(flat) - flat
+            rest = rest @ rest.mT
+            gram = gram + rest * (linalg.norm(gram.flatten(-2)) / linalg.norm(rest.flatten(-2))).unsqueeze(-1)
+        return linalg.cholesky(gram)
 
     def gaussian(self, x: Tensor, z: Tensor) -> Tensor:
-        return self.proju(x, self.unflatten(self._whiten(x, z)))
+        if self.whitens:
+            z = torch.linalg.solve_triangular(self._factor(x).mT, z.unsqueeze(-1), upper=True).squeeze(-1)
+        return self.proju(x, self.unflatten(z))
 
     def components(self, x: Tensor, gradient: Tensor) -> Tensor:
         flat = self.flatten(gradient)  # proju is linear, but need not be its own adjoint
         pulled = value_and_gradient(lambda z: self.flatten(self.proju(x, self.unflatten(z))) * flat, flat)[1]
-        return self._whiten(x, pulled)
+        if self.whitens:
+            return torch.linalg.solve_triangular(self._factor(x), pulled.unsqueeze(-1), upper=False).squeeze(-1)
+        return pulled
 
     def _finite(self, values: Tensor, otherwise: Tensor) -> Tensor:
         return torch.where(self.per_point(self.flatten(values).isfinite().all(-1)), values, otherwise)
@@ -178,4 +194,5 @@ class Wrapped(Manifold):
         return self.projx(self.expmap(x, self.time_in_reach(x, v) * v)), 0.0
 
     def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return self.cast(self.start, dtype, device)
+        start = self.cast(self.start, dtype, device)
+        return self.projx(start).detach() if self.learnable() else start

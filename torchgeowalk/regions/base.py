@@ -63,7 +63,7 @@ class Region:
         region = self.renewed(batch)
         for name, value in vars(region).items():
             if isinstance(value, Tensor):
-                value = value.detach().to(device, dtype.to_complex() if value.is_complex() else dtype, copy=True)
+                value = value.detach().to(dtype.to_complex() if value.is_complex() else dtype).to(device, copy=True)
                 setattr(region, name, value.as_subclass(Tensor))
         return region
 

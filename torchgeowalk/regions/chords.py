@@ -5,11 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from torchgeowalk.manifolds.linalg import TINY
+
 
 def line_chord(slack: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
     """The times around 0 with ``t * rate <= slack`` for every constraint on the last axis."""
-    pace = rate / slack.clamp_min(1e-30)
-    return 1 / pace.amin(-1).clamp_max(-1e-30), 1 / pace.amax(-1).clamp_min(1e-30)
+    pace = rate / slack.clamp_min(TINY)
+    return 1 / pace.amin(-1).clamp_max(-TINY), 1 / pace.amax(-1).clamp_min(TINY)
 
 
 def circle_chord(along: Tensor, across: Tensor, limit: Tensor, speed: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -7,6 +8,7 @@ from torchgeowalk import checks
 from torchgeowalk.manifolds import Euclidean, Manifold, Sphere, linalg
 from torchgeowalk.regions.base import Region
 from torchgeowalk.regions.chords import circle_chord
+from torchgeowalk.regions.unwrapping import windows
 
 
 class Polytope(Region):
@@ -28,7 +30,9 @@ class Polytope(Region):
                 f"A must be real, with a row for each constraint and {manifold.size} columns, one for each number "
                 f"in a point of {manifold}; got shape {tuple(self.A.shape)}."
             )
-        bound = checks.tensor("b", 0 if b is None else b).to(self.A.device)
+        bound = checks.tensor("b", 0 if b is None else b)
+        if bound.device != self.A.device:
+            bound = bound.to(self.A.dtype).to(self.A.device)
         if bound.ndim and bound.shape != self.A.shape[:1]:
             raise ValueError(f"b must be a number or have shape ({len(self.A)},), got {tuple(bound.shape)}.")
         self.b = bound.expand(len(self.A))
@@ -36,12 +40,31 @@ class Polytope(Region):
         self.lengths = torch.where(lengths > 0, lengths, 1)
         cone = isinstance(manifold, Sphere) and (b is None or not self.b.any())
         self.connected = cone or isinstance(manifold, Euclidean)
+        self.rounds: list[slice] = []
+        if periods := manifold.coordinate_periods():
+            self._plan_unwrapping(periods)
+
+    def _plan_unwrapping(self, periods: dict[int, float]) -> None:
+        """A row of ``gauges`` counts the turns by which one angle is off ``middles``; that of ``turns`` is one turn."""
+        a, b = (part.detach().cpu().double().numpy() for part in (self.A, self.b))
+        rows = []
+        for angles in windows(a, b, periods):
+            self.rounds.append(slice(len(rows), len(rows) + len(angles)))
+            for index, (normal, low, high) in angles.items():
+                turn = periods[index] * numpy.eye(1, len(normal), index)[0]
+                rows.append((normal / (normal @ turn), 0.5 * (low + high) / (normal @ turn), turn))
+        if rows:
+            columns = (torch.from_numpy(numpy.array(column)) for column in zip(*rows, strict=True))
+            self.gauges, self.middles, self.turns = (column.to(self.A.dtype).to(self.A.device) for column in columns)
 
     def __repr__(self) -> str:
         return f"Polytope({self.manifold}, {len(self.A)} constraints)"
 
     def levels(self, x: Tensor) -> Tensor:
         flat = self.manifold.flatten(x)
+        for rows in self.rounds:
+            turns = (flat @ self.gauges[rows].to(flat).mT - self.middles[rows].to(flat)).round()
+            flat = flat - turns @ self.turns[rows].to(flat)
         return (flat @ self.A.to(flat).mT - self.b.to(flat)) / self.lengths.to(flat)
 
     def walls(self) -> tuple[Tensor, Tensor] | None:
