@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
+from torchgeowalk.manifolds.momentum import GeodesicMomentum, Momentum
 from torchgeowalk.randomness import Randomness
 
 if TYPE_CHECKING:
@@ -289,6 +290,10 @@ class Manifold(geoopt.Manifold):
     def regauge(self, x: Tensor, z: Tensor) -> Tensor:
         """A random representative of the same point, from standard normals ``(..., uniform_size)``."""
         return x
+
+    def momentum(self) -> Momentum:
+        """How an optimizer steps here: by ``retr_transp``, unless that must read a step's length from the device."""
+        return Momentum(self) if self.reach == math.inf else GeodesicMomentum(self)
 
     def parametrization(self) -> "Parametrization | None":
         """A group over this manifold, in which the shape of a target can be learned."""

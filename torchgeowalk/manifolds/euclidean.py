@@ -6,6 +6,7 @@ from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.momentum import Momentum
 from torchgeowalk.manifolds.parametrization import Parametrization
 
 
@@ -31,6 +32,9 @@ class Euclidean(geoopt.Euclidean, Manifold):
 
     def assemble(self, free: Tensor, z: Tensor) -> Tensor:
         return self.unflatten(free)
+
+    def momentum(self) -> Momentum:
+        return Momentum(Euclidean())  # of each entry by itself
 
     def parametrization(self) -> Parametrization:
         return Parametrization(self, self.dim, self.dim)

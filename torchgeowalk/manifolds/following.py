@@ -11,6 +11,7 @@ from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.euclidean import Euclidean
 from torchgeowalk.manifolds.hyperbolic import Hyperbolic
 from torchgeowalk.manifolds.isometric import Coordinates, Isometric, Length, Stereographic
+from torchgeowalk.manifolds.momentum import Momentum
 from torchgeowalk.manifolds.sphere import Sphere
 
 
@@ -18,6 +19,8 @@ class Conversion:
     """How one number of a geoopt manifold decides ours. ``latest`` is ours at the last reading of that number."""
 
     attribute = "k"
+    #: Whether the source's own maps are right for an optimizer's steps.
+    steps_well = False
 
     def __init__(self, source: Any, shape: tuple[int, ...]) -> None:
         self.source, self.shape = source, shape
@@ -60,6 +63,8 @@ class Conversion:
 
 
 class FromStereographic(Conversion):
+    steps_well = True
+
     def checked(self, number: Tensor) -> float:
         return checks.number("the curvature k", number)
 
@@ -123,6 +128,9 @@ class Fixed(Isometric):
 
     def current(self) -> Manifold:
         return self.conversion.current()
+
+    def momentum(self) -> Momentum:
+        return Momentum(self, self.conversion.source) if self.conversion.steps_well else super().momentum()
 
 
 def _of_current(name: str) -> Any:

@@ -6,6 +6,7 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg, spectral
 from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.momentum import FrameMomentum, Momentum
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.manifolds.stiefel import frame_geodesic, frame_retract, frame_walk
 from torchgeowalk.manifolds.subspace_parametrization import SubspaceParametrization
@@ -73,6 +74,9 @@ class Grassmann(Manifold):
 
     def regauge(self, x: Tensor, z: Tensor) -> Tensor:
         return x @ linalg.haar(self.unflatten(z)[..., : self.shape[1], :])[0]
+
+    def momentum(self) -> Momentum:
+        return FrameMomentum(self)
 
     def parametrization(self) -> Parametrization:
         return SubspaceParametrization(self, *self.shape)

@@ -34,6 +34,11 @@ class Constant:
         return self.placed
 
 
+def on_host(x: Tensor) -> bool:
+    """Whether LAPACK serves: there it is the faster, and there is no device to wait for."""
+    return x.is_cpu
+
+
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """Along the last axis, which is kept."""
     return (a * b).sum(-1, keepdim=True)
@@ -123,7 +128,7 @@ def qr(x: Tensor) -> tuple[Tensor, Tensor]:
 
     Off the CPU this is shifted Cholesky QR (Fukaya, Kannan, Nakatsukasa, Yamamoto and Yanagisawa 2020).
     """
-    if not x.is_cpu:
+    if not on_host(x):
         return cholesky_qr(x)
     q, r = torch.linalg.qr(x)
     diagonal = r.diagonal(dim1=-2, dim2=-1)
@@ -167,7 +172,7 @@ def cholesky(x: Tensor) -> Tensor:
 
 
 def _has_lu(a: Tensor) -> bool:
-    return a.is_cpu or a.shape[-1] <= _LARGEST_LU
+    return on_host(a) or a.shape[-1] <= _LARGEST_LU
 
 
 def solve(a: Tensor, b: Tensor) -> Tensor:

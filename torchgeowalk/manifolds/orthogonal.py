@@ -6,6 +6,7 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg, spectral
 from torchgeowalk.manifolds.group import MatrixGroup
+from torchgeowalk.manifolds.momentum import Momentum, RotationMomentum
 
 _CURVATURES = {2: (0.0, 0.0), 3: (0.25, 0.25)}  # of SO(n), where it is constant
 
@@ -45,6 +46,9 @@ class _RealGroup(MatrixGroup):
             return super().logmap(x, y)
         change = torch.nn.functional.pad(x.mT @ (y - x), (0, 3 - self.n) * 2)
         return x @ _logarithm_3d(change)[..., : self.n, : self.n]
+
+    def momentum(self) -> Momentum:
+        return RotationMomentum(self, self.weight)
 
 
 class SpecialOrthogonal(_RealGroup):

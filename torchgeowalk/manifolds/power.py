@@ -7,6 +7,7 @@ from torchgeowalk import checks
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.composite import Composite, check_factors
+from torchgeowalk.manifolds.momentum import Momentum
 from torchgeowalk.manifolds.parametrization import Parametrization, Pull
 from torchgeowalk.randomness import Randomness
 
@@ -116,6 +117,9 @@ class Power(Composite):
 
     def assemble(self, free: Tensor, z: Tensor) -> Tensor:
         return self.base.assemble(self._split(free), self._split(z))
+
+    def momentum(self) -> Momentum:
+        return self.base.momentum()
 
     def parametrization(self) -> Parametrization | None:
         parametrization = self.base.parametrization()

@@ -9,6 +9,7 @@ from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds import linalg, spectral
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.frame_parametrization import FrameParametrization
+from torchgeowalk.manifolds.momentum import FrameMomentum, Momentum
 from torchgeowalk.manifolds.orthogonal import Orthogonal
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.manifolds.sphere import angle, heading
@@ -104,6 +105,9 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
 
     def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.eye(*self.shape, dtype=dtype, device=device)
+
+    def momentum(self) -> Momentum:
+        return FrameMomentum(self)
 
     def parametrization(self) -> Parametrization:
         return FrameParametrization(self, *self.shape)
