@@ -17,15 +17,17 @@ ROOT = Path(__file__).parent.parent
 MODULES = [module.name for module in pkgutil.walk_packages(torchgeowalk.__path__, "torchgeowalk.")]
 #: A module imports only from its own layer and those before it.
 LAYERS = [
-    {"_geoopt", "checks", "functions", "memory", "randomness", "report", "team", "verdict"},
-    {"manifolds"},
+    {"_compat", "_geoopt", "checks", "functions", "numerics", "randomness"},
+    {"runtime"},
+    {"manifolds", "verdict"},
     {"regions"},
     {"target"},
     {"kernels", "schedules"},
-    {"engine", "options"},
-    {"search", "observers", "gradients"},
+    {"smc", "options", "identity"},
+    {"gradients"},
     {"calls"},
-    {"sampling", "annealing"},
+    {"search", "annealing", "minimize"},
+    {"sampling"},
     {"volume", "optim", "theory", "testing", "plot"},
 ]
 

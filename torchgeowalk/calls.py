@@ -1,6 +1,7 @@
-"""What every public call does first: check its arguments, and build its target and engine."""
+"""What every public call does first: check its arguments, and build its target and its driver."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,115 +12,143 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
-from torchgeowalk.engine import Engine
 from torchgeowalk.functions import Function
+from torchgeowalk.identity import describe, fingerprint_of
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.manifolds import Manifold, from_geoopt
-from torchgeowalk.options import Options, check_names
+from torchgeowalk.options import Options
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions import Region
-from torchgeowalk.runtime.checkpoint import Checkpoint, read
+from torchgeowalk.runtime.checkpoint import Checkpoint
+from torchgeowalk.runtime.driver import Driver
+from torchgeowalk.runtime.fingerprint import Fingerprint
 from torchgeowalk.runtime.memory import keep_temporaries, require_memory
+from torchgeowalk.runtime.migration import Upgrade
+from torchgeowalk.runtime.precision import full_precision, require_float64
 from torchgeowalk.runtime.progress import ProgressBar
 from torchgeowalk.runtime.ranks import Ranks
 from torchgeowalk.runtime.report import Observer
 from torchgeowalk.runtime.tensorboard import TensorBoardLog
 from torchgeowalk.target import Geodesics, Target
 
+POPULATION_COPIES = 12  # in memory at once: the walkers, their proposal, their noise and a step's temporaries
+FEWEST_WALKERS = 64  # that a run picks by itself
+RANK_STRIDE = 0x9E3779B1  # between the ranks' seeds: odd, so that they differ in the 32 bits that a CPU reads
+
 
 @dataclass(frozen=True)
 class Call:
-    engine: Engine
+    driver: Driver
     #: At ``beta = 1``, with positions that are points.
     target: Target
     #: The user's starts as ``(problems, n, *shape)``, each on the manifold and inside the region.
     init: Tensor | None
+    #: This rank's share.
     walkers: int | None
     #: As the user gave it, with its gradients.
     region: Region | None
-    team: Ranks
+    fingerprint: Fingerprint | None
 
 
 @contextlib.contextmanager
 def open_call(
-    name: str, space: Any, function: Function | None, options: Options, settings: dict[str, Any]
+    name: str,
+    space: Any,
+    function: Function | None,
+    options: Options,
+    settings: dict[str, Any],
+    *,
+    upgrade: Upgrade = lambda records: {},
+    earlier: Tensor | None = None,
+    fingerprinted: bool = False,
 ) -> Iterator[Call]:
-    """Inside, gradients and autocast are off. ``settings`` are the call's own options, for the log."""
-    check_names(name, options, settings)
-    seed, walkers, batch = options.get("seed"), options.get("walkers"), options.get("batch")
-    kernel, checkpoint, max_seconds = options.get("kernel"), options.get("checkpoint"), options.get("max_seconds")
-    sampling = name != "anneal"
-    batch = None if batch is None else checks.count("batch", batch)
-    if function is not None or not sampling:
-        checks.function("log_prob" if sampling else "objective", function)
-    if kernel is not None and not isinstance(kernel, Kernel):
-        raise TypeError(f"kernel must be an instance such as gw.kernels.GeodesicWalk(), got {kernel!r}.")
-    given = options.get("init")
-    init = None if given is None else checks.tensor("init", given).detach().as_subclass(Tensor)
-    manifold, region = resolve_space(space, init)
-    dtype, device = _placement(options, manifold, region)
-    walkers = None if walkers is None else checks.count("walkers", walkers)
-    # The population, its proposal, their noise and the temporaries of a step.
-    require_memory(
-        f"walkers={walkers}" + (f" with batch={batch}" if batch else ""),
-        12 * (batch or 1) * (walkers or 64) * manifold.size * dtype.itemsize,
-        device,
-    )
-    max_seconds = None if max_seconds is None else checks.positive("max_seconds", max_seconds)
+    """Inside, gradients and autocast are off.
+
+    Args:
+        name: Of the public call.
+        settings: Its own options, for the log and the checkpoint. ``max_evaluations`` is the total budget.
+        upgrade: Reads its checkpoints of versions 1 and 2.
+        earlier: Points of an earlier result that the call goes on from, which are part of its problem.
+        fingerprinted: Whether to take a fingerprint even if there is no checkpoint.
+    """
+    if options.kernel is not None and not isinstance(options.kernel, Kernel):
+        raise TypeError(f"kernel must be an instance such as gw.kernels.GeodesicWalk(), got {options.kernel!r}.")
+    walkers = None if options.walkers is None else checks.count("walkers", options.walkers)
+    init = None if options.init is None else checks.tensor("init", options.init).detach().as_subclass(Tensor)
+    target = build_target(name, space, function, options, init)
+    dtype, device = target.beta.dtype, target.beta.device
+    require_float64(f"gw.{name}", device)
+    size = POPULATION_COPIES * target.problems * (walkers or FEWEST_WALKERS) * target.manifold.size * dtype.itemsize
+    require_memory(f"walkers={walkers}" + (f" with batch={target.batch}" if target.batch else ""), size, device)
     keep_temporaries()
-    region = region and region.prepared(dtype, device, batch)
-    beta = torch.ones(batch or 1, 1, 1, dtype=dtype, device=device)
-    target = Target(manifold, region, function, sampling, batch, Geodesics(manifold), beta)
     with contextlib.ExitStack() as stack:
-        team = stack.enter_context(Ranks(options.get("process_group")))
+        ranks = stack.enter_context(Ranks(options.process_group))
         for context in (torch.inference_mode(False), torch.no_grad(), full_precision(device)):
             stack.enter_context(context)
+        budget = settings.get("max_evaluations")
+        for option, total in (("walkers", walkers), ("max_evaluations", budget)):
+            if total is not None and total < ranks.size:
+                raise ValueError(f"{option}={total} is the total, so it must be at least the {ranks.size} ranks.")
         starts = None if init is None else _starts(target, init)
-        if walkers is not None and walkers < team.size:
-            raise ValueError(f"walkers={walkers} is the total, so it must be at least the {team.size} ranks.")
-        if team.size > 1 and isinstance(checkpoint, str | os.PathLike):
-            checkpoint = f"{checkpoint}.rank{team.rank}"
-        described = {"space": space, "walkers": walkers, "kernel": kernel, "dtype": dtype, "batch": batch, **settings}
-        saved = None if checkpoint is None else read(checkpoint)
-        random = Randomness(seed, dtype, device)
-        random = Randomness(saved["seed"] if saved else random.seed + team.rank * 0x9E3779B1, dtype, device)
-        engine = Engine(random, options.get("compile", "auto"), max_seconds)
-        call = Call(engine, target, starts, walkers and team.share(walkers), space if region else None, team)
-        if checkpoint is not None:
-            identity = {**described, "call": name, "seed": seed, "ranks": team.size, "init": starts is not None}
-            texts = {key: repr(value) for key, value in identity.items()}
-            journal = Checkpoint(checkpoint, saved, texts, engine, target, {"call": call, "kernel": kernel})
-            engine.journal = stack.enter_context(contextlib.closing(journal))
-        progress, writer = options.get("progress"), options.get("writer")
-        observers: list[Observer] = [ProgressBar(name, team.rank == 0 and progress, settings.get("max_evaluations"))]
-        if writer is not None and team.rank == 0:
-            observers.append(TensorBoardLog(writer, {**described, "space": repr(space), "seed": random.seed}))
-        for observer in observers:
-            engine.observers.append(stack.enter_context(contextlib.closing(observer)))
-        yield call
+        checkpoint = None if options.checkpoint is None else Checkpoint(_own_file(options.checkpoint, ranks))
+        saved = checkpoint and stack.enter_context(contextlib.closing(checkpoint)).read()
+        seed = Randomness(options.seed, dtype, device).seed + ranks.rank * RANK_STRIDE
+        driver = Driver(
+            Randomness(saved["seed"] if saved else seed, dtype, device),
+            compile=options.compile,
+            budget=math.inf if budget is None else ranks.share(budget),
+            max_seconds=None if options.max_seconds is None else checks.positive("max_seconds", options.max_seconds),
+            ranks=ranks,
+        )
+        settings = {"space": repr(space), "walkers": walkers, "kernel": options.kernel, **settings}
+        settings |= {"dtype": dtype, "batch": target.batch}
+        fingerprint = None
+        if checkpoint is not None or fingerprinted:
+            fingerprint = fingerprint_of(target, earlier if starts is None else starts)
+            stack.callback(fingerprint.stop_recording)
+            target = fingerprint.target
+        if checkpoint is not None and fingerprint is not None:
+            identity = {"call": name, **settings, "space": space, "seed": options.seed, "ranks": ranks.size}
+            identity["init"] = starts is not None
+            texts = {key: describe(value) for key, value in identity.items()}
+            checkpoint.begin(saved, driver.random.seed, texts, fingerprint, upgrade)
+            driver.checkpoint = checkpoint
+        observers: list[Observer] = [ProgressBar(name, ranks.rank == 0 and options.progress, budget)]
+        if options.writer is not None and ranks.rank == 0:
+            observers.append(TensorBoardLog(options.writer, settings | {"seed": driver.random.seed}))
+        driver.observers = [stack.enter_context(contextlib.closing(observer)) for observer in observers]
+        region = None if target.region is None else space
+        yield Call(driver, target, starts, walkers and ranks.share(walkers), region, fingerprint)
+
+
+def build_target(name: str, space: Any, function: Function | None, options: Options, init: Tensor | None) -> Target:
+    sampling = name != "anneal"
+    batch = None if options.batch is None else checks.count("batch", options.batch)
+    if function is not None or not sampling:
+        checks.function("log_prob" if sampling else "objective", function)
+    manifold, region = resolve_space(space, init)
+    dtype, device = _placement(options, manifold, region)
+    region = region and region.prepared(dtype, device, batch)
+    manifold = manifold.current() if region is None else region.manifold
+    beta = torch.ones(batch or 1, 1, 1, dtype=dtype, device=device)
+    return Target(manifold, region, function, sampling, batch, Geodesics(manifold), beta)
+
+
+def _own_file(path: Any, ranks: Ranks) -> Any:
+    return f"{path}.rank{ranks.rank}" if ranks.size > 1 and isinstance(path, str | os.PathLike) else path
 
 
 def _placement(options: Options, manifold: Manifold, region: Region | None) -> tuple[torch.dtype, torch.device]:
     """As given; or else those of ``init``, the region's tensors or the manifold's; or else torch's defaults."""
-    like = checks.stated(options.get("init"))
-    like = region.like if like is None and region is not None else like
-    dtype = options.get("dtype") or (manifold.dtype if like is None else like.dtype) or torch.get_default_dtype()
+    like = checks.stated(options.init)
+    if like is None and region is not None:
+        like = region.like
+    source = manifold if like is None else like
+    dtype = options.dtype or source.dtype or torch.get_default_dtype()
     if not isinstance(dtype, torch.dtype) or dtype.to_real() not in (torch.float32, torch.float64):
         raise TypeError(f"dtype must be torch.float32 or torch.float64, got {dtype}. Pass dtype=torch.float32.")
-    device = options.get("device") or (manifold.device if like is None else like.device) or torch.get_default_device()
+    device = options.device or source.device or torch.get_default_device()
     return dtype.to_real(), torch.empty(0, device=device).device  # which names the card, if "cuda" does not
-
-
-@contextlib.contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Autocast and TF32 off: either would take points off their manifold by a part in a thousand."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        matmul.fp32_precision = before
 
 
 def resolve_space(space: Any, init: Tensor | None) -> tuple[Manifold, Region | None]:

@@ -27,7 +27,7 @@ def pointwise(function: Callable[[Any], Any], *, numpy: bool = False) -> Functio
     def batched(points: Tensor) -> Tensor:
         values = [function(point) for point in (points.detach().cpu().numpy() if numpy else points)]
         if all(isinstance(value, Tensor) for value in values):
-            return torch.stack(values)
+            return torch.stack(values).to(points.device)
         result = _as_tensor("the pointwise function", values).to(points.device)
         return result.to(points.real.dtype) if result.is_floating_point() else result
 
@@ -53,11 +53,15 @@ def call(name: str, function: Function, x: Tensor, ndim: int, batch: int | None 
     try:
         values = function(points.clone(memory_format=torch.contiguous_format))
     except RuntimeError as error:
+        if "device" in str(error) and "cpu" in str(error):
+            raise RuntimeError(
+                f"{name} was given points on {x.device}, and uses tensors that are elsewhere. Pass their device to the "
+                f'call, as in device="cuda", or move them to {x.device}. torch says: {error}'
+            ) from error
         if "dtype" in str(error) or "scalar type" in str(error):
             error.add_note(f"{name} was given points of {x.dtype}. To match its tensors, pass dtype= to the call.")
         raise
-    if not isinstance(values, Tensor):
-        values = _as_tensor(name, values).to(x.device)
+    values = (values if isinstance(values, Tensor) else _as_tensor(name, values)).to(x.device)
     if wide and values.shape[: len(rows)] == rows:
         return values.reshape(leading + values.shape[len(rows) :])
     if values.shape != rows and values.shape != (*rows, 1):

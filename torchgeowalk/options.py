@@ -1,42 +1,44 @@
 """The options that every public call takes."""
 
-import difflib
-from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+import os
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import torch
 
+from torchgeowalk._geoopt import geoopt
 from torchgeowalk.kernels import Kernel
+from torchgeowalk.regions import Region
+from torchgeowalk.runtime.tensorboard import Writer
+
+Space = geoopt.Manifold | Region
+Device = torch.device | str
+Path = str | os.PathLike[str]
 
 
-class Options(TypedDict, total=False):
+@dataclass(frozen=True)
+class Options:
     """``gw.sample`` describes each of them."""
 
-    seed: int | None
-    walkers: int | None
-    init: Any
-    kernel: Kernel | None
-    dtype: torch.dtype | None
-    device: torch.device | str | None
-    batch: int | None
-    compile: bool | str
-    progress: bool | None
-    writer: Any
-    checkpoint: Any
-    max_seconds: float | None
-    process_group: Any
+    seed: int | None = None
+    walkers: int | None = None
+    init: Any = None
+    kernel: Kernel | None = None
+    dtype: torch.dtype | None = None
+    device: Device | None = None
+    batch: int | None = None
+    compile: bool | str = "auto"
+    progress: bool | None = None
+    writer: "Writer | None" = None
+    checkpoint: Path | None = None
+    max_seconds: float | None = None
+    process_group: Any = None
 
+    @classmethod
+    def among(cls, arguments: dict[str, Any]) -> Self:
+        """From the ``locals()`` of a public call, whose signature writes them all out."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
-def check_names(name: str, options: Mapping[str, Any], own: Iterable[str]) -> None:
-    """Refuse an option that the call ``name`` does not have. ``own`` are those that it has beyond ``Options``."""
-    known = [*own, *Options.__annotations__]
-    for option in options:
-        if option not in known:
-            guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(option, known, 1))
-            raise TypeError(f"{name} has no option {option}.{guess} Its options are {', '.join(known)}.")
-
-
-def following(options: Options, earlier: torch.Tensor) -> Options:
-    """For a run whose ``init`` is an earlier result: without that, and by default where one of its tensors is."""
-    dtype, device = options.get("dtype") or earlier.dtype, options.get("device") or earlier.device
-    return options | {"init": None, "dtype": dtype, "device": device}
+    def following(self, earlier: torch.Tensor) -> Self:
+        """For a run whose ``init`` is an earlier result: without that, and by default where one of its tensors is."""
+        return replace(self, init=None, dtype=self.dtype or earlier.dtype, device=self.device or earlier.device)

@@ -5,12 +5,14 @@ from torch import Tensor
 
 from torchgeowalk import checks
 
+SEEDS = 2**62  # how many there are to draw from
+
 
 class Randomness:
     """A private generator. Without a seed it takes one from the global generator, so ``torch.manual_seed`` works."""
 
     def __init__(self, seed: int | None, dtype: torch.dtype, device: torch.device) -> None:
-        self.seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else checks.count("seed", seed, 0)
+        self.seed = int(torch.randint(SEEDS, (), device="cpu")) if seed is None else checks.count("seed", seed, 0)
         self.dtype, self.device = dtype, device
         self.generator = torch.Generator("cpu" if device.type == "meta" else device).manual_seed(self.seed)
 

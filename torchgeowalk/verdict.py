@@ -18,12 +18,15 @@ class Doubt(NamedTuple):
     where: Tensor | bool = True
 
 
+OUT_OF_TIME = Doubt("max_seconds ran out.")
+
+
 def doubts(*candidates: tuple[Tensor | bool, str]) -> list[Doubt]:
     """Those of the (where, message) pairs that apply to some problem."""
     return [Doubt(message, where) for where, message in candidates if torch.as_tensor(where).any()]
 
 
-def spared(found: Sequence[Doubt], like: Tensor) -> Tensor:
+def unaffected(found: Sequence[Doubt], like: Tensor) -> Tensor:
     """Which problems no doubt applies to, shaped and placed ``like`` a tensor of one value for each."""
     good = torch.ones_like(like, dtype=torch.bool)
     for doubt in found:
@@ -31,16 +34,16 @@ def spared(found: Sequence[Doubt], like: Tensor) -> Tensor:
     return good
 
 
-def converged(found: Sequence[Doubt], batch: int | None) -> Any:
-    """A bool, or one for each problem of a batch."""
-    good = spared(found, torch.ones(batch or 1, device="cpu"))
+def converged(found: Sequence[Doubt], batch: int | None, device: torch.device | str = "cpu") -> Any:
+    """A bool, or one for each problem of a batch, on ``device``."""
+    good = unaffected(found, torch.ones(batch or 1, device=device))
     return good if batch else bool(good)
 
 
-def gathered(team: Ranks, found: Sequence[Doubt]) -> list[Doubt]:
+def gathered(ranks: Ranks, found: Sequence[Doubt]) -> list[Doubt]:
     """The doubts of all ranks."""
     local = [Doubt(doubt.message, torch.as_tensor(doubt.where).cpu()) for doubt in found]
-    return [doubt for theirs in team.gather(local) for doubt in theirs]
+    return [doubt for theirs in ranks.gather(local) for doubt in theirs]
 
 
 def messages(found: Sequence[Doubt], batch: int | None) -> tuple[str, ...]:

@@ -15,9 +15,10 @@ from torch import Tensor
 
 import torchgeowalk as gw
 from benchmarks.harness import Options, Row, fastest, timed
-from torchgeowalk.engine import Engine
+from torchgeowalk import smc
 from torchgeowalk.functions import Function
 from torchgeowalk.randomness import Randomness
+from torchgeowalk.runtime.context import Context
 from torchgeowalk.target import Geodesics, Target
 
 STEPS = 8
@@ -135,9 +136,9 @@ def cases() -> Iterator[Case]:
 
 
 def our_walk(case: Case, start: Tensor, step: float, compile: bool) -> Callable[[], Tensor]:
-    engine = Engine(Randomness(0, torch.float32, start.device), compile)
+    context = Context(Randomness(0, torch.float32, start.device), compile=compile)
     target = Target(case.manifold, None, case.log_prob, True, None, Geodesics(case.manifold), torch.ones(1, 1, 1))
-    population = engine.populate(target, gw.kernels.GeodesicWalk(step), start[None, None])
+    population = smc.populate(context, target, gw.kernels.GeodesicWalk(step), start[None, None])
     first = population.state
     # A run fuses its steps. For matrix manifolds that takes too long to compile for so many rows.
     together = STEPS if case.manifold.ndim == 1 and not isinstance(case.manifold, gw.Product) else 1
@@ -145,7 +146,7 @@ def our_walk(case: Case, start: Tensor, step: float, compile: bool) -> Callable[
     def walk() -> Tensor:
         population.state = first
         for _ in range(STEPS // together):
-            engine.move(population, together)
+            smc.move(context, population, together)
         return population.state.point[0, 0]
 
     return walk

@@ -15,8 +15,10 @@ from torch import Tensor
 import torchgeowalk as gw
 from reproduction.balls import cap
 from reproduction.tables import Table
+from torchgeowalk import smc
 from torchgeowalk.calls import Call, open_call
-from torchgeowalk.engine import Population
+from torchgeowalk.options import Options
+from torchgeowalk.smc import Population
 
 EPSILON, WARMNESS = 0.1, 2.0
 #: The most numbers that one simulation may update, for each dimension in the experiment.
@@ -25,12 +27,12 @@ EFFORT = 1.5e8
 
 def _uniform(call: Call, step: float | None, walkers: int) -> Population:
     x = gw.sample(call.region, walkers=walkers, draws=8, seed=0).points[:, 0]
-    return call.engine.populate(call.target, gw.kernels.GeodesicWalk(step), x[None, None])
+    return smc.populate(call.driver, call.target, gw.kernels.GeodesicWalk(step), x[None, None])
 
 
 def tuned_step(call: Call) -> float:
     population = _uniform(call, None, 2048)
-    call.engine.move(population, 60, tune=True)
+    smc.move(call.driver, population, 60, tune=True)
     return float(population.tuning["step"])
 
 
@@ -41,10 +43,10 @@ def followed(call: Call, step: float, walkers: int) -> int:
     # The walk commutes with reflections, so the sign of each coordinate moves as if that one alone had been folded.
     # Folding them all gives n measurements of the same time.
     x[..., :-1].abs_()
-    population = call.engine.populate(call.target, population.kernel, x)
+    population = smc.populate(call.driver, call.target, population.kernel, x)
     while float((population.state.point[..., :-1] > 0).double().mean()) - 0.5 > EPSILON:
         stride = 1 + steps // 200
-        call.engine.move(population, stride)
+        smc.move(call.driver, population, stride)
         steps += stride
     return steps
 
@@ -58,7 +60,7 @@ def predicted(call: Call, step: float, walkers: int) -> float:
     """The same time, from the Rayleigh-Ritz estimate of the slowest mode that is odd across the cap."""
     population = _uniform(call, step, walkers)
     before = _modes(population.state.point[0, 0])
-    call.engine.move(population, 1)
+    smc.move(call.driver, population, 1)
     flat, change = before.flatten(1), (_modes(population.state.point[0, 0]) - before).flatten(1)
     rates, vectors = scipy.linalg.eigh((change @ change.mT / 2).numpy(), (flat @ flat.mT).numpy())
     mode = torch.from_numpy(vectors[:, 0]) @ flat
@@ -73,7 +75,7 @@ def run(dims: list[int], ax: Axes) -> Table:
         geometry = gw.theory.geometry(ball)
         order = gw.theory.mixing_time(geometry, epsilon=EPSILON, warmness=WARMNESS)
         rows.setdefault("Theorem 3, with constant 1", []).append(order.value)
-        with open_call("reproduce", ball, None, {"seed": 1, "compile": False, "progress": False}, {}) as call:
+        with open_call("reproduce", ball, None, Options(seed=1, compile=False, progress=False), {}) as call:
             steps = {
                 "Theorem 3's step": gw.theory.safe_step(geometry, EPSILON / (2 * WARMNESS)).value,
                 "largest safe step": gw.theory.safe_step(geometry).value,

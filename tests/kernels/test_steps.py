@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
 import torchgeowalk as gw
-from torchgeowalk.engine import Engine
+from torchgeowalk import smc
 from torchgeowalk.kernels import GeodesicWalk, Hamiltonian, HitAndRun, Slice
 from torchgeowalk.randomness import Randomness
+from torchgeowalk.runtime.context import Context
 from torchgeowalk.target import Geodesics, Preconditioned, Target
 
 MANIFOLDS = [
@@ -65,7 +66,7 @@ def setting(manifold, kernel, shaped, kind, dtype, device, step=0.2):
     target = Target(manifold, region, lambda x: -manifold.features(x).square().sum(-1), True, None, motion, beta)
     x = home.to(device).expand(1, 2, 4, *manifold.shape).contiguous()
     state = target.evaluate(motion.lift(x, random), x, kernel.uses_gradient)
-    tuning = kernel.start(target, step * beta) | {"leaps": 2, "tries": 2, "chosen": True}
+    tuning = kernel.start(target, step * beta) | {"num_steps": 2, "tries": 2, "chosen": True}
     if device.type == "meta":  # planning reads the walkers
         tuning |= tree_map_only(
             torch.Tensor, lambda t: t.to(device), setting(manifold, kernel, shaped, kind, dtype, None)[2]
@@ -102,7 +103,7 @@ def test_one_graph_agrees_with_eager(manifold, kernel):
         return
     kind = {GeodesicWalk: "oracle", Slice: "none", HitAndRun: "polytope", Hamiltonian: "sublevel"}[type(kernel)]
     target, state, tuning, noise = setting(manifold, kernel, shaped, kind, torch.float64, None)
-    arguments = (target, state, tuning | {"leaps": 1}, noise())
+    arguments = (target, state, tuning | {"num_steps": 1}, noise())
     torch.compiler.reset()
     traced = torch.compile(kernel.step, fullgraph=True, backend="eager")(*arguments)[0]
     assert torch.allclose(traced.point, kernel.step(*arguments)[0].point) and not torch.equal(traced.point, state.point)
@@ -129,9 +130,9 @@ def test_walkers_stay_on_the_manifold_and_inside(manifold, kernel, shaped, kind,
 
 def test_a_stage_of_moves_reads_nothing_from_the_device():
     target, state, _, _ = setting(gw.Sphere(4), Hamiltonian(), True, "ball", torch.float32, "meta")
-    engine = Engine(Randomness(0, torch.float32, torch.device("meta")))
-    population = engine.adopt(target, Hamiltonian(), state)
-    assert engine.move(population, 3, tune=True).acceptance.is_meta and engine.evaluations == 3 * 3 * 8
+    context = Context(Randomness(0, torch.float32, torch.device("meta")))
+    population = smc.adopt(target, Hamiltonian(), state)
+    assert smc.move(context, population, 3, tune=True).acceptance.is_meta and context.evaluations == 3 * 3 * 8
 
 
 def test_leaps_in_a_gaussian_well_are_exact_only_with_its_curvature():
@@ -141,7 +142,7 @@ def test_leaps_in_a_gaussian_well_are_exact_only_with_its_curvature():
     state, kernel = target.evaluate(random.normal(1, 1, 500, 100), gradient=True), Hamiltonian()
 
     def acceptance(curvature):
-        tuning = kernel.start(target, 0.9 * one) | {"leaps": 2, "curvature": curvature * one}
+        tuning = kernel.start(target, 0.9 * one) | {"num_steps": 2, "curvature": curvature * one}
         return kernel.step(target, state, tuning, kernel.noise(target, tuning, random, 1, 1, 500))[1].acceptance
 
     assert acceptance(1).min() > 1 - 1e-9 and acceptance(0).mean() < 0.5

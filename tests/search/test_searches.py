@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import torchgeowalk as gw
-from torchgeowalk.engine import Engine
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.search import Objective, Recombination, Tempering, curvature, descend
+from torchgeowalk.search._shim import Engine
 from torchgeowalk.target import Geodesics, Target
 
 DOUBLE = torch.float64

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +12,12 @@ from torchgeowalk.annealing.batch import BatchRun
 from torchgeowalk.annealing.minimum import Minimum
 from torchgeowalk.annealing.plans import Request, drive
 from torchgeowalk.annealing.run import Run
-from torchgeowalk.calls import Call, full_precision, open_call
+from torchgeowalk.calls import Call, open_call
 from torchgeowalk.functions import Function
 from torchgeowalk.gradients import implicit
 from torchgeowalk.gradients.attach import manifold_moves, refusal, wants_gradient
-from torchgeowalk.options import Options, following
+from torchgeowalk.options import Options
+from torchgeowalk.runtime.precision import full_precision
 from torchgeowalk.schedules import Adaptive, Fixed, Schedule
 from torchgeowalk.target import Target
 
@@ -43,7 +44,7 @@ def anneal(
     max_evaluations: int | None = None,
     stop_below: float | None = None,
     gradient: bool | str = "auto",
-    **options: Unpack[Options],
+    **given: Any,
 ) -> Minimum:
     """The global minimum of ``objective``, a function ``(n, *shape) -> (n,)``, over a manifold or a region.
 
@@ -70,23 +71,28 @@ def anneal(
         raise TypeError(f"schedule must be an instance such as gw.schedules.Geometric(1.0, 0.9), got {schedule!r}.")
     if gradient is not True and gradient is not False and gradient != "auto":
         raise ValueError(f'gradient must be "auto", True or False, got {gradient!r}.')
-    kernel = options.get("kernel")
+    options = Options(**given)
+    kernel = options.kernel
     if gradient is False and getattr(kernel, "uses_gradient", False):
         raise ValueError(f"kernel={kernel!r} needs gradients, but gradient=False. Leave out one of the two.")
     budget = None if max_evaluations is None else checks.count("max_evaluations", max_evaluations)
     stop_below = None if stop_below is None else checks.number("stop_below", stop_below)
     schedule = schedule or Adaptive()
     warm = None
-    if isinstance(init := options.get("init"), Minimum):
-        options, warm = following(options, init.point), init.point.detach()
+    if isinstance(init := options.init, Minimum):
+        options, warm = options.following(init.point), init.point.detach()
     differentiable = torch.is_grad_enabled()
     settings = {"schedule": schedule, "max_evaluations": budget, "stop_below": stop_below, "gradient": gradient}
     with open_call("anneal", space, objective, options, settings) as call:
-        if budget is not None and budget < call.team.size:
+        if budget is not None and budget < call.driver.ranks.size:
             raise ValueError(f"max_evaluations={budget} is the total, so it must be at least the number of ranks.")
+        call.driver.budget = math.inf
         starts = call.init if warm is None else _warm_starts(call.target, warm)
-        limits = budget is not None or call.engine.deadline < math.inf, call.team.share(budget) if budget else math.inf
-        run = call.engine.journal.carry("run", lambda: _start(call, starts, *limits, stop_below, differentiable))
+        limits = (
+            budget is not None or call.driver.deadline < math.inf,
+            call.driver.ranks.share(budget) if budget else math.inf,
+        )
+        run = call.driver.journal.carry("run", lambda: _start(call, starts, *limits, stop_below, differentiable))
         try:
             drive(run, Request(kernel, schedule, gradient))
         except Exception as error:
@@ -124,7 +130,7 @@ def _start(
             region = _live(call).region
             run.differentiable = bool(region and region.has_levels and wants_gradient(lambda: region.levels(x)))
             run.differentiable |= manifold_moves(call.target.manifold, call.target.beta)
-            call.engine.evaluations += 1
+            call.driver.evaluations += 1
             try:
                 run.differentiable |= wants_gradient(lambda: call.target.values(x))
             except RuntimeError:  # code such as model(x).numpy(), which needs gradients off; a true fault will recur
@@ -140,7 +146,7 @@ def _with_gradients(run: Run | BatchRun, best: Minimum) -> Minimum:
     x = best.point.view(-1, *run.manifold.shape)
     with full_precision(x.device):
         point, value = implicit.attach(_live(run.call), x, best.value.view(-1), run.size_at(x))
-    evaluations = best.evaluations + implicit.EVALUATIONS * run.call.team.size
+    evaluations = best.evaluations + implicit.EVALUATIONS * run.call.driver.ranks.size
     point, value = point.view_as(best.point), value.view_as(best.value)
     return dataclasses.replace(best, point=point, value=value, evaluations=evaluations)
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from torchgeowalk.annealing.minimum import Minimum
 from torchgeowalk.annealing.run import Groundwork
 from torchgeowalk.calls import Call
-from torchgeowalk.engine import take
 from torchgeowalk.search import Descent, Recombination
 from torchgeowalk.search.base import deviation
 from torchgeowalk.search.objective import BatchObjective
+from torchgeowalk.smc import take
 
 #: With no limit from the user, problems that are still unsettled after so many rounds are given up.
 ROUNDS = 12
@@ -23,7 +23,7 @@ class BatchRun(Groundwork):
 
     def __init__(self, call: Call, init: Tensor | None, limited: bool, budget: float, stop_below: float | None) -> None:
         super().__init__(call, init, limited)
-        self.objective = BatchObjective(call.engine, call.target, self.home, budget, stop_below)
+        self.objective = BatchObjective(call.driver, call.target, self.home, budget, stop_below)
         #: For each problem: the values at which its islands ended, how close values agree, and their deviation.
         self.ends = self.ranges.new_zeros(self.problems, 0)
         self.tolerance = self.spread = self.ranges

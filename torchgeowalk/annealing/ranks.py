@@ -19,14 +19,14 @@ _PRECEDENCE = ["stop_below", "interrupted", "unbounded", "max_seconds", "max_eva
 
 def meet(run: Run | BatchRun) -> bool:
     """Returns whether every rank has ended. Each rank calls this until then."""
-    reasons = run.call.team.gather(run.reason)
+    reasons = run.call.driver.ranks.gather(run.reason)
     run.reason = run.reason or next((reason for reason in _PRECEDENCE[:2] if reason in reasons), None)
     return all(reasons)
 
 
 def pool(run: Run | BatchRun) -> None:
     """Give every rank's run the same record, islands, history and count."""
-    team, objective = run.call.team, run.objective
+    team, objective = run.call.driver.ranks, run.objective
     if team.size == 1:
         return
 

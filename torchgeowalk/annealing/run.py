@@ -11,12 +11,12 @@ from torchgeowalk.annealing.minimum import History, LocalMinimum, Minimum
 from torchgeowalk.annealing.spreading import CANDIDATES, spread_out
 from torchgeowalk.annealing.tally import Tally
 from torchgeowalk.calls import Call
-from torchgeowalk.engine.probes import check_function, has_gradient, has_normals
-from torchgeowalk.engine.start import starting_points
 from torchgeowalk.search import Descent, Objective
 from torchgeowalk.search.barrier import BarrierDescent
 from torchgeowalk.search.base import deviation
 from torchgeowalk.search.footholds import find_footholds, wander
+from torchgeowalk.smc.initialization import starting_points
+from torchgeowalk.smc.probes import check_function, has_gradient, has_normals
 
 #: With no limit from the user, a run gives up after so much effort without progress, and after so much in all.
 PATIENCE, LIMIT = 300_000, 3_000_000
@@ -36,8 +36,8 @@ class Groundwork:
     _footholds: Tensor | None = None
 
     def __init__(self, call: Call, init: Tensor | None, limited: bool) -> None:
-        self.call, self.engine, self.manifold, self.init = call, call.engine, call.target.manifold, init
-        self.walkers, self.random, self.problems = call.walkers, call.engine.random, call.target.problems
+        self.call, self.engine, self.manifold, self.init = call, call.driver, call.target.manifold, init
+        self.walkers, self.random, self.problems = call.walkers, call.driver.random, call.target.problems
         self.eps = torch.finfo(call.target.beta.dtype).eps
         #: Whether the user has set a budget or a time, which then replaces our own patience.
         self.limited = limited
@@ -183,7 +183,7 @@ class Groundwork:
 
     def settled(self, agreeing: Any, islands: int) -> Any:
         """Whether the best value has a quorum, after enough islands that a better basin would probably have shown."""
-        enough = (64 if self.gradient else max(5, min(48, 120 // self.manifold.dim))) // self.call.team.size
+        enough = (64 if self.gradient else max(5, min(48, 120 // self.manifold.dim))) // self.call.driver.ranks.size
         # Where starts are screened, they all favour the same basins, and their being unanimous says little.
         unanimous = (agreeing == islands) & (islands >= enough // 4) & (self.choice < 8 or not self.gradient)
         return (agreeing >= self.quorum) & ((islands >= enough) | unanimous) & (not self.among_needles)
@@ -214,7 +214,7 @@ class Run(Groundwork):
 
     def __init__(self, call: Call, init: Tensor | None, limited: bool, budget: float, stop_below: float | None) -> None:
         super().__init__(call, init, limited)
-        self.objective = Objective(call.engine, call.target, self.home[0], budget, stop_below)
+        self.objective = Objective(call.driver, call.target, self.home[0], budget, stop_below)
         self.tally = Tally()
         #: Tasks that are finishing a minimum, while the strategies that began them have moved on.
         self.errands: list[Any] = []

@@ -9,13 +9,17 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from torchgeowalk.numerics import HUGE, TINY
 from torchgeowalk.randomness import Randomness
+from torchgeowalk.runtime.compiler import Jit
 from torchgeowalk.target import State, Target
 
 #: Tensors and plain numbers. ``"step"`` is ``(problems, 1, 1)``, or ``(problems, islands, 1)`` to tune islands apart.
 Tuning = dict[str, Any]
 Noise = tuple[Tensor, ...]
-Jit = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+RATE_RANGE = 1e-7, 1 - 1e-3  # of a measured acceptance, so that its normal quantile is finite
+LEAST_GAIN, FULL_GAIN_WALKERS = 0.15, 256  # a small population measures the rate poorly, and so adapts gently
 
 
 class Info(NamedTuple):
@@ -38,7 +42,7 @@ def metropolis(state: State, proposal: State, log_ratio: Tensor, log_uniform: Te
 class Kernel:
     """Frozen settings and a pure ``step``: fixed shapes, no host reads, and noise that is drawn outside."""
 
-    #: Whether to move in the manifold's parametrization, with a shape learned from the population. ``None``: where that suits.
+    #: Whether steps are preconditioned by the population's covariance. ``None``: where that suits.
     shaped: bool | None = False
     uses_gradient = False
     #: For a move between modes: whether one turn between draws does all that it can.
@@ -50,7 +54,7 @@ class Kernel:
         """Raise an error if this kernel cannot be exact on the target."""
 
     def preconditioned(self) -> Self:
-        """This kernel, with a learned shape."""
+        """This kernel, with a learned preconditioner."""
         shaped = copy.copy(self)
         object.__setattr__(shaped, "shaped", True)
         return shaped
@@ -95,9 +99,9 @@ class Kernel:
         """After each step of warm-up. In high dimensions acceptance is 2Φ(-c step^k), which this solves for the aim."""
         step = tuning["step"]
         axes = (1, 2) if step.shape[1] == 1 else (2,)
-        rate = info.acceptance.mean(axes, keepdim=True, dtype=step.dtype).clamp(1e-7, 1 - 1e-3)
+        rate = info.acceptance.mean(axes, keepdim=True, dtype=step.dtype).nan_to_num(0).clamp(*RATE_RANGE)
         walkers = math.prod(info.acceptance.shape[axis] for axis in axes)
-        gain = self.gain * min(1.0, 0.15 + walkers / 256)  # a small population measures the rate poorly
+        gain = self.gain * min(1.0, LEAST_GAIN + walkers / FULL_GAIN_WALKERS)
         aim = NormalDist().inv_cdf(self.aim / 2)
         factor = (aim / torch.special.ndtri(rate / 2)).clamp_max(3) ** gain
-        return {**tuning, "step": (step * factor).clamp(1e-30, min(target.motion.longest_step, 1e30))}
+        return {**tuning, "step": (step * factor).clamp(TINY, min(target.motion.longest_step, HUGE))}

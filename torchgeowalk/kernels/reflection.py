@@ -1,43 +1,50 @@
 """Free motion inside a region. Both maps are reversible and preserve volume, so they may replace the drift of HMC."""
 
 import math
-from typing import NamedTuple
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
 from torchgeowalk.functions import value_and_gradient
 from torchgeowalk.kernels.base import Jit
+from torchgeowalk.numerics import TINY
 from torchgeowalk.target import Preconditioned, Target, spread_over
 
 #: Bounces in one compiled call.
 _GROUP = 4
+MOST_GROUPS = 8  # in a step; a longer path fails, which shortens the step
+MOST_ENTRIES = 2**26  # in the table of rebounds
+REFLECTION_COST = 0.15  # counted against the step, where turning back counts 1
 
 
-class Table(NamedTuple):
-    """A billiard table ``A q <= b``, with the effect of a bounce off each wall on (velocity, A velocity)."""
+class Table(TypedDict):
+    """A billiard table ``A q <= b``, with the effect of a bounce off each wall on the velocity and on A times it."""
 
     normals: Tensor
     offsets: Tensor
+    pushes: Tensor
     rebounds: Tensor
     bounces: int
 
 
-def billiard_table(target: Target, q: Tensor, step: Tensor, leaps: int) -> Table | None:
+def billiard_table(target: Target, q: Tensor, step: Tensor, num_steps: int) -> Table | None:
     """With room for the bounces that walkers like ``q`` make in a step."""
     motion = target.motion
     walls = target.region.walls() if target.region is not None and isinstance(motion, Preconditioned) else None
-    if walls is None or not isinstance(motion, Preconditioned) or target.problems * len(walls[0]) ** 2 > 2**26:
+    if walls is None or not isinstance(motion, Preconditioned) or target.problems * len(walls[0]) ** 2 > MOST_ENTRIES:
         return None
     normals, offsets = walls
     pushes = motion.sharp(normals.expand(target.problems, 1, -1, -1)).squeeze(1)
-    lengths = (pushes * normals).sum(-1, keepdim=True).clamp_min(1e-30)
-    rebounds = 2 * torch.cat([pushes, pushes @ normals.mT], -1) / lengths
+    lengths = (pushes * normals).sum(-1, keepdim=True).clamp_min(TINY)
+    pushes = (2 * pushes / lengths).flatten(0, 1)
     # Rice's formula for the rate of crossings, with the density at the walls from the median gap to the nearest.
     gaps = ((offsets - q.flatten(1, 2) @ normals.mT) * lengths.mT.rsqrt()).amin(-1)
-    mean = min(float(step.median() * math.log(2) / math.sqrt(2 * math.pi) / gaps.median().clamp_min(1e-9)), 100)
-    most = 1 + mean + math.sqrt(2 * math.log(2 * leaps) * mean)
-    return Table(normals, offsets, rebounds.flatten(0, 1), _GROUP * min(math.ceil(most / _GROUP), 8))
+    rate = math.log(2) / math.sqrt(2 * math.pi) / gaps.median().nan_to_num(0).clamp_min(TINY)
+    mean = min(float(step.median() * rate), _GROUP * MOST_GROUPS)
+    most = 1 + mean + math.sqrt(2 * math.log(2 * num_steps) * mean)
+    bounces = _GROUP * min(math.ceil(most / _GROUP), MOST_GROUPS)
+    return Table(normals=normals, offsets=offsets, pushes=pushes, rebounds=pushes @ normals.mT, bounces=bounces)
 
 
 def _first_wall(paces: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,12 +55,12 @@ def _first_wall(paces: Tensor) -> tuple[Tensor, Tensor]:
     return pace, ((paces == pace) * walls).amax(-1, keepdim=True).long()
 
 
-def _bounces(pushes: Tensor, rebounds: Tensor, *flight: Tensor) -> tuple[Tensor, ...]:
+def _bounces(pushes: Tensor, rebounds: Tensor, *trajectory: Tensor) -> tuple[Tensor, ...]:
     """Several times, move to the next wall and reflect, or for the time that is left."""
-    q, v, gaps, rates, left = flight
+    q, v, gaps, rates, left = trajectory
     first = gaps.shape[-1] * torch.arange(len(gaps), device=gaps.device).view(-1, 1, 1, 1)
     for _ in range(_GROUP):
-        pace, wall = _first_wall(rates / gaps.clamp_min(1e-30))
+        pace, wall = _first_wall(rates / gaps.clamp_min(TINY))
         hit, row = pace * left > 1, (first + wall).flatten()
         time, blow = torch.where(hit, 1 / pace, left), rates.gather(-1, wall) * hit
         q, gaps, left = torch.addcmul(q, v, time), torch.addcmul(gaps, rates, time, value=-1), left - time
@@ -64,11 +71,11 @@ def _bounces(pushes: Tensor, rebounds: Tensor, *flight: Tensor) -> tuple[Tensor,
 
 def billiard(table: Table, q: Tensor, v: Tensor, time: Tensor, jit: Jit) -> tuple[Tensor, Tensor, Tensor]:
     """Exact reflections. A path with too many fails, and so would its reverse: the last result is 0 or ``-inf``."""
-    pushes, rebounds = (part.contiguous() for part in table.rebounds.split(table.normals.shape[::-1], -1))
-    gaps, rates = torch.nn.functional.linear(q, -table.normals, table.offsets), v @ table.normals.mT
+    gaps = torch.nn.functional.linear(q, -table["normals"], table["offsets"])
+    rates = v @ table["normals"].mT
     left = time.unsqueeze(-1)
-    for _ in range(table.bounces // _GROUP):
-        q, v, gaps, rates, left = jit(_bounces)(pushes, rebounds, q, v, gaps, rates, left)
+    for _ in range(table["bounces"] // _GROUP):
+        q, v, gaps, rates, left = jit(_bounces)(table["pushes"], table["rebounds"], q, v, gaps, rates, left)
     return q, v, (left.squeeze(-1) == 0).to(q.dtype).log()
 
 
@@ -98,5 +105,5 @@ def reflect(target: Target, q: Tensor, v: Tensor, time: Tensor) -> tuple[Tensor,
         torch.where(spread_over(inside, y), y, q),
         torch.where(spread_over(inside, w), w, -v),
         log_jacobian,
-        torch.where(inside, 0.15 * ~direct, 1),
+        torch.where(inside, REFLECTION_COST * ~direct, 1),
     )

@@ -16,6 +16,14 @@ class Slice(Kernel):
 
     A bracket lies at random around the walker and shrinks towards it after each miss. After a fixed number of tries
     the walker stays put; the way back meets the same misses, so the target's law is preserved.
+
+    Args:
+        shaped: Whether to precondition by the population's covariance. By default, where that suits.
+
+    Example:
+        >>> import torchgeowalk as gw
+        >>> gw.sample(gw.Sphere(3), lambda x: 5 * x[:, 2], kernel=Slice(), seed=0).converged
+        True
     """
 
     shaped: bool | None = None
@@ -64,6 +72,12 @@ class HitAndRun(Slice):
     """A random geodesic, cut to its chord through the region, then a point on that chord.
 
     Chords are exact for balls and polytopes on spheres and in flat space. Other regions, and densities, use shrinkage.
+    The method is Smith's (1984), and ``shaped`` is as for ``Slice``.
+
+    Example:
+        >>> import torchgeowalk as gw
+        >>> gw.sample(gw.Ball(gw.Sphere(3), [0, 0, 1], 0.5), kernel=HitAndRun(), seed=0).converged
+        True
     """
 
     def plan(self, target: Target, state: State, tuning: Tuning) -> Tuning:

@@ -15,6 +15,15 @@ class GeodesicWalk(Kernel):
 
     It preserves the target's law against the Riemannian volume. ``step=None`` is tuned in warm-up and then frozen.
     With ``shaped=True``, ``u`` has the population's covariance, and ``step`` is in units of its spread.
+
+    Args:
+        step: The deviation of each coordinate of the tangent vector.
+        shaped: Whether to precondition. With ``None``, where that suits the manifold.
+
+    Example:
+        >>> import torchgeowalk as gw
+        >>> gw.sample(gw.Sphere(3), lambda x: 5 * x[:, 2], kernel=GeodesicWalk(), seed=0).converged
+        True
     """
 
     length: float | None
@@ -42,7 +51,7 @@ class GeodesicWalk(Kernel):
 
 
 class AxisWalk(GeodesicWalk):
-    """The walk along one random axis of the learned shape at a time. It is far faster between walls that are near
+    """The walk along one random axis of the preconditioner at a time. It is far faster between walls that are near
     those axes, as in a box or an orthant that is known only as an oracle."""
 
     aim = 0.4

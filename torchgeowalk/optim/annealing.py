@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchgeowalk import checks
-from torchgeowalk.engine import Engine
 from torchgeowalk.optim.base import AnnealingOptimizer, FullPrecision, moved
 from torchgeowalk.optim.closure import Findings, Skip, Trial
 from torchgeowalk.optim.joint import Joint
@@ -22,6 +21,7 @@ from torchgeowalk.runtime.report import Report
 from torchgeowalk.runtime.tensorboard import Writer
 from torchgeowalk.schedules import Schedule
 from torchgeowalk.search import Objective
+from torchgeowalk.search._shim import Engine
 from torchgeowalk.target import Geodesics, Target
 
 

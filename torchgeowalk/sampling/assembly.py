@@ -8,21 +8,23 @@ from torch import Tensor
 
 from torchgeowalk import verdict
 from torchgeowalk.calls import Call
-from torchgeowalk.engine import Population
-from torchgeowalk.engine.draws import exact_draws
-from torchgeowalk.engine.population import ISLANDS
-from torchgeowalk.engine.probes import check_function, has_cliff
-from torchgeowalk.engine.start import hot_target
 from torchgeowalk.gradients.score import Score
 from torchgeowalk.sampling.chains import Chains
-from torchgeowalk.sampling.diagnostics import Diagnosis, diagnose
+from torchgeowalk.sampling.diagnostics import diagnose
 from torchgeowalk.sampling.results import Samples
+from torchgeowalk.smc import Population
+from torchgeowalk.smc.initialization import CHEAP_REJECTION, hot_target
+from torchgeowalk.smc.population import ISLANDS
+from torchgeowalk.smc.probes import check_function, has_cliff
+from torchgeowalk.smc.rejection import exact_draws
 from torchgeowalk.target import Preconditioned
+
+TRIAL_DRAWS = 64  # measure the rate of rejection to 12%
 
 
 def _describe(population: Population) -> str:
     tuning = f"step {float(population.tuning['step'].median()):.3g}"
-    tuning += f", {population.tuning['leaps']} leaps" if "leaps" in population.tuning else ""
+    tuning += f", {population.tuning['num_steps']} leapfrog steps" if "num_steps" in population.tuning else ""
     tuning += ", shaped" if isinstance(population.target.motion, Preconditioned) else ""
     return " + ".join([f"{type(population.kernel).__name__}({tuning})", *map(repr, population.global_moves)])
 
@@ -35,46 +37,52 @@ def _samples(call: Call, points: Tensor, energies: Tensor, doubts: list[verdict.
     return Samples(
         points=points.movedim(0, 2)[lead].contiguous(),
         log_prob=0 - energies.movedim(0, 2)[lead].contiguous(),
-        converged=verdict.converged(doubts, batch),
+        converged=verdict.converged(doubts, batch, call.target.beta.device),
         doubts=verdict.messages(doubts, batch),
-        evaluations=call.engine.evaluations,
+        evaluations=call.driver.evaluations,
         manifold=call.target.manifold,
         **more,
     )
 
 
-def from_chains(call: Call, chains: Chains, diagnosis: Diagnosis, doubts: list[verdict.Doubt]) -> Samples:
+def from_chains(call: Call, chains: Chains, doubts: list[verdict.Doubt]) -> Samples:
+    diagnosis = chains.diagnosis
+    with call.driver.no_deadline():
+        cliff = chains.steps > 0 and has_cliff(call.driver, chains.population)
     return _samples(
         call,
         chains.points,
         chains.energies,
         doubts,
-        score=Score(call.target, call.region, has_cliff(call.engine, chains.population)),
+        score=Score(call.target, call.region, cliff),
         island=chains.island,
         ess=diagnosis.ess,
         rhat=diagnosis.rhat,
         acceptance=chains.acceptance,
         kernel=_describe(chains.population),
         thin=chains.thin,
-        warm=chains.latest(),
+        warm=chains.latest() if chains.steps else None,
     )
 
 
 def from_exact_draws(call: Call, walkers: int, draws: int) -> Samples | None:
     """Independent draws, where rejection is cheap."""
-    engine, target, count = call.engine, call.target, walkers * draws
+    context, target, count = call.driver, call.target, walkers * draws
     hot = hot_target(target, call.init)
-    if hot.reference is not None or exact_draws(engine, hot, 64, 64 * 16).least < 64:
+    if (
+        hot.reference is not None
+        or exact_draws(context, hot, TRIAL_DRAWS, CHEAP_REJECTION * TRIAL_DRAWS).least < TRIAL_DRAWS
+    ):
         return None
-    found = exact_draws(engine, hot, count, math.inf)
+    found = exact_draws(context, hot, count, math.inf)
     if found.least < count:
         return None
     x = found.points.unflatten(1, (walkers, draws))
-    check_function(engine, target, x)
+    check_function(context, target, x)
     island = torch.arange(walkers, device=x.device) * min(ISLANDS, walkers) // walkers
     points, zeros = x.movedim(2, 0), target.beta.new_zeros(draws, target.problems, walkers)
-    engine.evaluations += count
-    engine.report("sampling", 1.0, values=zeros, best=zeros.min())
+    context.count(count)
+    context.report("sampling", 1.0, values=zeros, best=zeros.min())
     return _samples(
         call,
         points,

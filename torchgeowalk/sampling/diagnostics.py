@@ -11,8 +11,23 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from torchgeowalk.engine.mixing import compressor, standardiser, statistics
 from torchgeowalk.manifolds import Manifold
+from torchgeowalk.smc.autocorrelation import (
+    LARGEST_SCORE,
+    MANY_FEATURES,
+    WATCHED_WALKERS,
+    compressor,
+    standardiser,
+    statistics,
+)
+
+LEAST_SCALING_DRAWS = 64  # from which statistics are standardised
+CACHED_NUMBERS, DEVICE_NUMBERS = 2**19, 2**25  # of statistics at a time, on a CPU and on an accelerator
+LIVE_SHARE = 1e-4  # a statistic whose variance is a smaller share of its mean square is constant, but for rounding
+FALSE_ALARM, FALSE_DRIFT = (
+    1e-3,
+    1e-5,
+)  # the chances that a sound run's islands seem to differ, and that it seems to drift
 
 
 @dataclass(frozen=True)
@@ -38,26 +53,28 @@ def mean_variance(values: Tensor, island: Tensor) -> Tensor:
 def _moments(manifold: Manifold, points: Tensor, energies: Tensor, heavy: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Each walker's means ``(walkers, problems, k)`` over each half of its draws, and the overall mean squares."""
     draws, problems, walkers = energies.shape
-    zero, every = energies[-1, :, :1].nan_to_num(0, 0, 0), max(1, walkers // 1024)
-    few = slice(-math.ceil(64 / walkers), None), slice(None), slice(None, None, every)
-    last = statistics(manifold, points[few], energies[few] - zero, 128).transpose(0, 1).flatten(1, 2)
+    zero, every = energies[-1, :, :1].nan_to_num(0, 0, 0), max(1, walkers // WATCHED_WALKERS)
+    few = slice(-math.ceil(LEAST_SCALING_DRAWS / walkers), None), slice(None), slice(None, None, every)
+    last = statistics(manifold, points[few], energies[few] - zero, MANY_FEATURES).transpose(0, 1).flatten(1, 2)
     compress = compressor(last) if heavy else lambda values: values
     last = compress(last)
     center, gain = standardiser(last)
-    white = ((last - center) * gain).nan_to_num(0)
+    white = ((last - center) * gain).nan_to_num(0, 0, 0).clamp(-LARGEST_SCORE, LARGEST_SCORE)
     axes = torch.linalg.eigh(white.mT @ white)[1][..., -2:]
     middle, sums = draws // 2, []
     halves = torch.arange(draws, device=last.device) >= middle
     halves = torch.stack([~halves, halves]).to(last.dtype)
     # Each walker's draws lie together in memory, and a few walkers' statistics fit in the cache.
-    chunk = max(1, (2**19 if last.is_cpu else 2**25) // (problems * draws * last.shape[-1]))
+    chunk = max(1, (CACHED_NUMBERS if last.is_cpu else DEVICE_NUMBERS) // (problems * draws * last.shape[-1]))
     for x, energy in zip(points.movedim(0, 2).split(chunk, 1), energies.movedim(0, 2).split(chunk, 1), strict=True):
         z = (
-            compress(statistics(manifold, x, energy - zero.unsqueeze(-1), 128))
+            compress(statistics(manifold, x, energy - zero.unsqueeze(-1), MANY_FEATURES))
             .sub_(center[:, None])
             .mul_(gain[:, None])
         )
-        z = torch.cat([z, (z.flatten(1, 2) @ axes).unflatten(1, z.shape[1:3])], -1).clamp_(-1e8, 1e8)
+        z = torch.cat([z, (z.flatten(1, 2) @ axes).unflatten(1, z.shape[1:3])], -1).clamp_(
+            -LARGEST_SCORE, LARGEST_SCORE
+        )
         sums.append(torch.cat([halves @ z, halves @ z.square_(), halves @ z.square_()], -1))
     early, late = torch.cat(sums, 1).double().permute(2, 1, 0, 3)
     width = early.shape[-1] // 3
@@ -71,7 +88,7 @@ def diagnose(manifold: Manifold, points: Tensor, energies: Tensor, island: Tenso
     early, late, square = (part.to(island.device) for part in _moments(manifold, points, energies, heavy))
     means = (early * (draws // 2) + late * (draws - draws // 2)) / draws
     variance = square - means.mean(0).square()
-    live = variance > 1e-4 * square
+    live = variance > LIVE_SHARE * square
     islands = int(island.max()) + 1
     judged = live.any(-1) & (islands > 1)
 
@@ -79,12 +96,13 @@ def diagnose(manifold: Manifold, points: Tensor, energies: Tensor, island: Tenso
         return torch.where(judged, torch.where(live, values, 0).amax(-1), math.inf)
 
     by_walker, by_island = _variance(means) / walkers, mean_variance(means, island)
-    chance = 1e-3 / (variance.numel())  # of a false alarm, for each statistic
+    chance = FALSE_ALARM / variance.numel()
     excess = live & (by_island > by_walker * scipy.special.chdtri(islands - 1, chance) / max(islands - 1, 1))
     ess = (1 / worst(torch.where(excess, by_island, by_walker) / variance)).clamp(1, draws * walkers)
-    within = (variance - by_island * (islands - 1)).clamp_min(1e-12 * variance)
+    within = (variance - by_island * (islands - 1)).clamp_min(torch.finfo(variance.dtype).eps * variance)
     rhat = (1 + worst(by_island * islands / within)).sqrt()
-    change, limit = late - early, -scipy.special.stdtrit(walkers - 1, chance / 100)
+    change = late - early
+    limit = -scipy.special.stdtrit(walkers - 1, FALSE_DRIFT / variance.numel())
     drifting = (live & (change.mean(0).square() * walkers > limit**2 * _variance(change))).any(-1) & (draws > 1)
     return Diagnosis(ess, rhat, 1 / worst(by_walker * walkers / variance), excess.any(-1), drifting)
 

@@ -10,107 +10,130 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgeowalk.engine import Engine, Population, take
-from torchgeowalk.engine.choice import tune_step
-from torchgeowalk.engine.mixing import advance
-from torchgeowalk.engine.probes import has_gradient
-from torchgeowalk.engine.start import scatter
+from torchgeowalk import smc
 from torchgeowalk.kernels.global_moves import MixtureProposal
-from torchgeowalk.manifolds import SpecialUnitary
-from torchgeowalk.sampling.scouts import scouts
+from torchgeowalk.numerics import HUGE
+from torchgeowalk.runtime.context import Context
+from torchgeowalk.sampling.mode_seeds import mode_seeds
 from torchgeowalk.search.descent import descend
-from torchgeowalk.search.footholds import find_footholds, wander
+from torchgeowalk.search.footholds import find_footholds as feasible_starts
+from torchgeowalk.search.footholds import wander as spread_starts
+from torchgeowalk.smc import Population, take
+from torchgeowalk.smc.adaptation import adaptive_step
+from torchgeowalk.smc.initialization import scatter
+from torchgeowalk.smc.probes import is_differentiable
 from torchgeowalk.target import Mixture, Preconditioned, Target
 
-MOST_MODES = 32
+MOST_MODES, MOST_DIMS = 32, 256  # that get a Gaussian each, whose fit needs some dim² walkers
+DRAWS_PER_WALKER, DRAWS_PER_SAMPLE = 32, 8  # of the reference law are screened, so the search costs what warm-up does
+DRAWS_RANGE = 2**15, 2**18  # the most that the walkers, and that the effective samples, can call for
+MOST_NUMBERS = 2**20  # in all those draws
+STARTS, SEEDS = 64, 48  # descents from each of the walkers, init and a region's pieces; and the steepest draws kept
+ITERATIONS, TOLERANCE = 30, 0.02  # a descent need only tell the basin, and the peak's height in nats
+BATCH_DRAWS_RANGE, BATCH_STARTS, BATCH_ITERATIONS = (256, 4096), 16, 18  # the same, for each problem of a batch
+NEGLIGIBLE = 5  # nats by which a peak may lie below every walker, beyond what its width could make up
+RIDGE = 2  # nats by which a path must dip for its ends to be separate modes
+PATH_POINTS = 0.15, 0.35, 0.5, 0.75  # shares of the way from a peak, closer near it, where a narrow mode ends
+FIT_WALKERS = 128, 8192  # at least for each mode, and at most for all
+FIT_STAGES = 7  # of which the first three are burn-in
+WEIGHING_DRAWS = 256  # give each mode's share to a factor of 2, which is all that a proposal needs
+LEAST_SHARE, EVEN_SHARE = 1e-7, 0.2  # modes below the first are dropped; the second is spread evenly, in case
+OUTLYING = 0.1  # the share of a mode's own walkers that are not counted as in it
+STARVED_RATIO, VISIBLE_SHARE, VISIBLE_WALKERS = 40, 0.02, 16  # a mode that should hold so many, and has so few
 
 
-def lost_modes(engine: Engine, population: Population, hot: Target, init: Tensor | None) -> Tensor:
+def can_search(target: Target) -> bool:
+    """Whether the target may have several modes, and they can be looked for."""
+    parametrization = target.manifold.parametrization()
+    convex = target.function is None and (target.region is None or target.region.connected)
+    return parametrization is not None and not convex and (bool(target.batch) or parametrization.dim <= MOST_DIMS)
+
+
+def lost_modes(context: Context, population: Population, hot: Target, init: Tensor | None) -> Tensor:
     """For each problem of a batch, whether a peak above most walkers is cut off from the nearest of them."""
     target, state = population.target.plain(), population.state
-    walkers, manifold = state.point.flatten(1, 2), target.manifold
-    starts = [walkers[:, :1], *([] if init is None else [init[:, :: math.ceil(init.shape[1] / 16)]])]
-    if (footholds := find_footholds(engine, target, init)) is not None:
-        starts.append(footholds[:, :16])
-    sloped = _is_sloped(engine, population)
-    draws = max(256, min(4096, 2**21 // (target.problems * manifold.size)))
-    x = torch.cat([*starts, *([scouts(engine, target, hot, draws, 3)] if sloped else [])], 1)[:, None]
-    x, energies = descend(engine, target, x, 18, 0.02) if sloped else (x, engine.evaluate(target, x).energy)
+    manifold = target.manifold
+    walkers, levels = state.point.flatten(1, 2), state.energy.flatten(1)
+    starts = [walkers[:, :1]]
+    if init is not None:
+        starts.append(init[:, :: math.ceil(init.shape[1] / BATCH_STARTS)])
+    if (feasible := feasible_starts(context, target, init)) is not None:
+        starts.append(feasible[:, :BATCH_STARTS])
+    if _is_sloped(context, population):
+        least, most = BATCH_DRAWS_RANGE
+        draws = max(least, min(most, 2 * MOST_NUMBERS // (target.problems * manifold.size)))
+        x = torch.cat([*starts, mode_seeds(context, target, hot, draws, 3)], 1)[:, None]
+        x, energies = descend(context, target, x, BATCH_ITERATIONS, TOLERANCE)
+    else:
+        x = torch.cat(starts, 1)[:, None]
+        energies = smc.evaluate(context, target, x).energy
 
     def cut_off(x: Tensor, heights: Tensor, others: slice) -> Tensor:
         nearest = torch.cdist(manifold.features(x), manifold.features(walkers[:, others])).argmin(-1)[:, None]
         ends, tops = (take(field[:, None, others], nearest)[:, 0] for field in (walkers, levels))
-        return ~_joined(engine, target, x, ends, torch.maximum(heights, tops))
+        return ~_joined(context, target, x, ends, torch.maximum(heights, tops))
 
-    levels = state.energy.flatten(1)
     lost = cut_off(x[:, 0], energies[:, 0], slice(None)) & (energies[:, 0] <= levels.median(-1, keepdim=True).values)
     # Where the law is thin and curved, walkers seem cut off from each other too, and the test says nothing.
-    return lost.any(-1) & ~cut_off(walkers[:, :24], levels[:, :24], slice(24, None)).any(-1)
+    some = 3 * BATCH_STARTS // 2
+    return lost.any(-1) & ~cut_off(walkers[:, :some], levels[:, :some], slice(some, None)).any(-1)
 
 
 def find_modes(
-    engine: Engine, population: Population, hot: Target, init: Tensor | None, draws: int, even: bool
+    context: Context, population: Population, hot: Target, init: Tensor | None, ess: float, even: bool
 ) -> tuple[Tensor, bool, Tensor]:
     """One point ``(k, *shape)`` in each mode, whether any of them holds no walker, and every peak that was seen."""
-    target = population.target.plain()
-    walkers = population.state.point.flatten(0, 2)
-    walkers = walkers[:: max(1, len(walkers) // 64)]
-    x = torch.cat([walkers, *([] if init is None else [init[0, :: max(1, init.shape[1] // 32)]])])
-    sloped = _is_sloped(engine, population)
-    if sloped:
-        x = torch.cat([x, scouts(engine, target, hot, draws, 48)[0]])
-    if (footholds := find_footholds(engine, target, init)) is not None:
-        x = torch.cat([x, wander(engine, target, footholds, 64)[0]])
-    energies = engine.evaluate(target, x[None, None]).energy[0, 0]
+    target, dim = population.target.plain(), population.target.manifold.dim
+    walkers = population.state.point.flatten(0, 2)[:: max(1, population.walkers // STARTS)]
+    starts = [walkers]
+    if init is not None:
+        starts.append(init[0, :: max(1, 2 * init.shape[1] // STARTS)])
+    if sloped := _is_sloped(context, population):
+        draws = max(map(min, (DRAWS_PER_WALKER * population.walkers, DRAWS_PER_SAMPLE * ess), DRAWS_RANGE))
+        starts.append(mode_seeds(context, target, hot, int(min(draws, MOST_NUMBERS / target.manifold.size)), SEEDS)[0])
+    if (feasible := feasible_starts(context, target, init)) is not None:
+        starts.append(spread_starts(context, target, feasible, STARTS)[0])
+    x = torch.cat(starts)
+    energies = smc.evaluate(context, target, x[None, None]).energy[0, 0]
     x, energies = x[energies.isfinite()], energies[energies.isfinite()]
-    starts, dim = energies[: len(walkers)], target.manifold.dim
+    levels = energies[: len(walkers)]
     if sloped:
-        ends, energies = descend(engine, target, x[None, None], 30, tolerance=0.02)
-        x, energies = ends[0, 0], energies[0, 0]
-    held = torch.arange(len(x), device=x.device) < len(walkers)
-    # A mode whose very peak is well below every walker would need to be vastly wider to matter.
-    left = held | (energies < starts.max() + 5 + 2 * dim)
+        x, energies = (part[0, 0] for part in descend(context, target, x[None, None], ITERATIONS, TOLERANCE))
+    from_walker = torch.arange(len(x), device=x.device) < len(walkers)
+    left = from_walker | (energies < levels.max() + NEGLIGIBLE + 2 * dim)
     modes: list[Tensor] = []
     missed = False
     while left.any() and len(modes) < MOST_MODES:
         index = left.nonzero()[:, 0]
         peak = index[energies[index].argmin()]
-        joined = _joined(engine, target, x[peak], x[None, index], energies[None, index])[0]
+        joined = _joined(context, target, x[peak], x[None, index], energies[None, index])[0]
         if even:
-            joined |= _joined(engine, target, -x[peak], x[None, index], energies[None, index])[0]
+            joined |= _joined(context, target, -x[peak], x[None, index], energies[None, index])[0]
         members = index[joined | (index == peak)]
-        residents = members[held[members]]
+        residents = members[from_walker[members]]
         modes.append(x[peak])
         missed |= not len(residents)
         # Walkers lie some dim / 2 below their peak. If all lie further, it may be a spike that they have not entered.
-        if len(residents) and starts[residents].min() > energies[peak] + dim / 2 + 5:
+        if len(residents) and levels[residents].min() > energies[peak] + dim / 2 + NEGLIGIBLE:
             modes.append(walkers[residents[0]])
             missed = True
         left[members] = False
     return torch.stack(modes), missed, x
 
 
-def _is_sloped(engine: Engine, population: Population) -> bool:
-    """The slope may be 0 at every walker, as on a background, and yet lead to a spike from elsewhere."""
-    target, x = population.target, population.state.point
-    return target.function is not None and (population.kernel.uses_gradient or has_gradient(engine, target, x, True))
+def _is_sloped(context: Context, population: Population) -> bool:
+    if population.target.function is None:
+        return False
+    return population.kernel.uses_gradient or is_differentiable(context, population.target, population.state.point)
 
 
-def _joined(engine: Engine, target: Target, peak: Tensor, x: Tensor, energies: Tensor) -> Tensor:
+def _joined(context: Context, target: Target, peak: Tensor, x: Tensor, energies: Tensor) -> Tensor:
     """Whether the way from ``peak`` to each of the higher points ``x (problems, n, *shape)`` crosses no ridge."""
-    manifold, parametrization, peak, x = target.manifold, target.parametrization, peak.expand_as(x)[:, None], x[:, None]
-    assert parametrization is not None
-    shares = energies.new_tensor([0.15, 0.35, 0.5, 0.75], dtype=target.beta.dtype).view(4, 1)
-    # Where lifts have a basis or a phase at random, a line between two of them would stray.
-    if manifold.has_distance and (manifold.quotient or isinstance(manifold, SpecialUnitary)):
-        way = manifold.expmap(peak, manifold.per_point(shares) * manifold.logmap(peak, x))
-    else:
-        start, end = parametrization.lift(peak, engine.random), parametrization.lift(x, engine.random)
-        way = parametrization.lower(
-            parametrization.move(start.expand(-1, 4, -1, -1), shares.unsqueeze(-1) * parametrization.offset(start, end))
-        )[0]
-    heights = engine.evaluate(target, way, fallback=x.expand_as(way)).energy
-    return heights.amax(1) <= energies + 2
+    shares = target.beta.new_tensor(PATH_POINTS).view(1, -1, 1).expand(len(x), -1, x.shape[1])
+    end = x[:, None].expand(*shares.shape, *target.manifold.shape)
+    way = target.manifold.interpolate(peak.expand_as(x)[:, None].expand_as(end), end, shares)
+    assert way is not None
+    return smc.evaluate(context, target, way, fallback=end).energy.amax(1) <= energies + RIDGE
 
 
 @dataclass(frozen=True)
@@ -119,42 +142,43 @@ class Modes:
     gaussians: Mixture
     #: A rough share of the mass for each.
     shares: Tensor
-    #: The log density under its Gaussian that nine in ten of a mode's own walkers exceed.
+    #: The log density under its Gaussian that most of a mode's own walkers exceed.
     floors: Tensor
 
-    def jump(self) -> MixtureProposal:
-        keep = self.shares > 1e-7
-        return MixtureProposal(self.gaussians.merged(keep, (0.8 * self.shares[keep] + 0.2 / keep.sum()).log()))
+    def proposal(self) -> MixtureProposal:
+        keep = self.shares > LEAST_SHARE
+        weights = (1 - EVEN_SHARE) * self.shares[keep] + EVEN_SHARE / keep.sum()
+        return MixtureProposal(self.gaussians.merged(keep, weights.log()))
 
     def starved(self, q: Tensor) -> int:
         """How many modes hold far fewer of the positions ``(n, size)`` than their share."""
+        q = q[:: math.ceil(2 * len(q) / FIT_WALKERS[1])]
         held = (self.gaussians.log_density(q.expand(len(self.shares), -1, -1)) > self.floors).float().mean(-1)
-        return int(((self.shares > 0.02 + 16 / len(q)) & (held < self.shares / 40)).sum())
+        visible = self.shares > VISIBLE_SHARE + VISIBLE_WALKERS / len(q)
+        return int((visible & (held < self.shares / STARVED_RATIO)).sum())
 
 
-def fit_modes(engine: Engine, population: Population, modes: Tensor) -> Modes:
+def fit_modes(context: Context, population: Population, modes: Tensor) -> Modes:
     """Sample around each of the points ``(k, *shape)`` for a short while, and fit what is found."""
-    target = population.target
-    assert isinstance(target.motion, Preconditioned)
-    parametrization, k, before = target.motion.parametrization, len(modes), engine.evaluations
-    walkers = max(4 * parametrization.dim, min(max(128, parametrization.dim**2 // 2), 8192 // k))
+    assert isinstance(population.target.motion, Preconditioned)
+    parametrization, k = population.target.motion.parametrization, len(modes)
+    least, most = FIT_WALKERS
+    walkers = max(4 * parametrization.dim, min(max(least, parametrization.dim**2 // 2), most // k))
     # Each mode is a problem of its own, with its own tuning.
-    target = target.but(beta=target.beta.expand(k, 1, 1))
-    x = scatter(engine, target.plain(), modes[:, None, None].expand(k, 1, walkers, *modes.shape[1:]))
-    local = engine.populate(target, population.kernel, x)
-    tune_step(engine, local)
+    target = population.target.but(beta=population.target.beta.expand(k, 1, 1))
+    x = scatter(context, target.plain(), modes[:, None, None].expand(k, 1, walkers, *modes.shape[1:]))
+    local = smc.populate(context, target, population.kernel, x)
+    smc.tune_step(context, local)
     positions = []
-    for _ in range(7):
-        advance(engine, local)
+    for _ in range(FIT_STAGES):
+        adaptive_step(context, local)
         positions.append(local.state.position[:, 0])
     q = torch.cat(positions[3:], 1)
     gaussians = Mixture.fit(parametrization, q)
     # Each mode's mass, by importance sampling from its Gaussian.
-    trial, direct = gaussians.draw(
-        engine.random.normal(k, 1, 256, parametrization.dim), engine.random.uniform(k, 1, 256)
-    )
-    potential = local.target.potential(engine.evaluate(local.target, trial, local.state.point[:, :, :1]))
+    z = context.random.normal(k, 1, WEIGHING_DRAWS, parametrization.dim)
+    trial, direct = gaussians.draw(z, context.random.uniform(k, 1, WEIGHING_DRAWS))
+    potential = local.target.potential(smc.evaluate(context, local.target, trial, local.state.point[:, :, :1]))
     log_weights = torch.where(direct, -potential - gaussians.log_density(trial), -math.inf)
-    engine.evaluations += (k - 1) * (engine.evaluations - before)  # it counted one mode's
-    shares = log_weights.nan_to_num(-1e30, -1e30, -1e30).flatten(1).logsumexp(-1).softmax(0).to(q.dtype)
-    return Modes(gaussians, shares, gaussians.log_density(q).quantile(0.1, dim=-1, keepdim=True))
+    shares = log_weights.nan_to_num(-HUGE, -HUGE, -HUGE).flatten(1).logsumexp(-1).softmax(0).to(q.dtype)
+    return Modes(gaussians, shares, gaussians.log_density(q).quantile(OUTLYING, dim=-1, keepdim=True))

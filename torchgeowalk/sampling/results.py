@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks
-from torchgeowalk.engine.probes import differ, not_invariant
 from torchgeowalk.functions import Function, call
 from torchgeowalk.gradients.score import Score, log_mean_weight
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.sampling.diagnostics import mean_variance
 from torchgeowalk.sampling.warm_up import WarmUp
+from torchgeowalk.smc.probes import differ, not_invariant
 from torchgeowalk.target import spread_over
 
 

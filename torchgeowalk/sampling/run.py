@@ -1,22 +1,33 @@
 """A run of the sampler: warm up, then draw until the verdict is good."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 
 import torch
 
-from torchgeowalk import verdict
-from torchgeowalk.calls import Call
-from torchgeowalk.engine.population import ISLANDS
-from torchgeowalk.kernels import Kernel
+from torchgeowalk import smc
+from torchgeowalk.calls import FEWEST_WALKERS, Call
+from torchgeowalk.kernels import GeodesicWalk, Kernel
+from torchgeowalk.runtime.context import Stop
 from torchgeowalk.runtime.memory import require_memory
 from torchgeowalk.sampling.assembly import from_chains, from_exact_draws
-from torchgeowalk.sampling.chains import Chains
-from torchgeowalk.sampling.diagnostics import Diagnosis
+from torchgeowalk.sampling.chains import FEWEST_DRAWS, Chains
 from torchgeowalk.sampling.results import Samples
-from torchgeowalk.sampling.warm_start import resume
-from torchgeowalk.sampling.warm_up import WarmUp, warm_up
+from torchgeowalk.sampling.warm_start import warm_start
+from torchgeowalk.sampling.warm_up import WarmingUp, WarmUp
+from torchgeowalk.smc import ISLANDS
+from torchgeowalk.smc.adaptation import patience
+from torchgeowalk.smc.initialization import any_points
 from torchgeowalk.target import Target
+from torchgeowalk.verdict import OUT_OF_TIME
+
+DEFAULT_ESS, BATCH_ESS = 4000, 400  # means to 1.6% of a deviation; and the least for each problem of a large batch
+WALKERS = 512, 1024, 8192  # enough to weigh modes, to fill the vector units, and the most that still gains
+SAMPLES_PER_WALKER = 64  # beyond which a long run repays the warm-up of more walkers
+CACHED_NUMBERS = 2**18  # in a population that stays in the processor's cache
+BATCH_WALKERS = 2**16  # shared among the problems of a batch
+MOST_GROWTH, MOST_WALKERS, MOST_NUMBERS = 32, 2**18, 2**23  # of a fresh attempt with more walkers
 
 
 @dataclass(frozen=True)
@@ -25,116 +36,112 @@ class Request:
     ess: float | None = None
     draws: int | None = None
     thin: int | None = None
-    #: From an earlier result that was given as ``init``.
+    #: From an earlier result that was given as ``init``, and whether that was of this very target.
     warm: WarmUp | None = None
+    same_target: bool = False
     #: Whether to run walkers even where exact draws are cheap.
     walk: bool = False
+    #: Begins the names of this run's phases, in a call that makes several.
+    prefix: str = ""
 
 
 def run(call: Call, request: Request) -> Samples:
-    """This rank's draws. ``combine`` joins them with the other ranks'."""
-    engine, target, manifold, draws = call.engine, call.target, call.target.manifold, request.draws
+    """This rank's draws. ``pool`` joins them with the other ranks'."""
+    target, manifold, ranks = call.target, call.target.manifold, call.driver.ranks
     if manifold.cannot_sample:
         raise ValueError(f"{manifold} cannot be sampled exactly: {manifold.cannot_sample}. gw.anneal still works.")
     if target.function is None and target.region is None and manifold.log_volume == math.inf:
         raise ValueError(f"{manifold} has infinite volume, so no uniform law. Give a log_prob or a bounded region.")
-    ess = request.ess and request.ess / call.team.size
+    ess = request.ess and request.ess / ranks.size
     walkers = call.walkers or _default_walkers(target, ess)
-    goal = ess or (4000 if target.batch is None else min(4000, max(400, 4 * walkers)))
-    numbers = call.team.size * target.problems * (walkers * draws if draws else 2 * goal) * (manifold.size + 1)
-    asked = f"walkers={walkers} with draws={draws}" if draws else f"ess={goal:g}"
-    require_memory(asked, 2 * numbers * target.beta.dtype.itemsize, torch.device("cpu"))
-    free = request.kernel is None and target.function is None and not request.walk
-    exact = from_exact_draws(call, walkers, draws or math.ceil(goal / walkers)) if free else None
-    if all(call.team.gather(exact is not None)) and exact:
+    goal = ess or (DEFAULT_ESS if target.batch is None else min(DEFAULT_ESS, max(BATCH_ESS, 4 * walkers)))
+    kept = ranks.size * target.problems * (walkers * request.draws if request.draws else 2 * goal)
+    asked = f"walkers={walkers} with draws={request.draws}" if request.draws else f"ess={goal:g}"
+    require_memory(asked, 2 * kept * (manifold.size + 1) * target.beta.dtype.itemsize, torch.device("cpu"))
+    exact = None
+    if request.kernel is None and target.function is None and not request.walk:
+        with contextlib.suppress(Stop):
+            exact = from_exact_draws(call, walkers, request.draws or math.ceil(goal / walkers))
+    if all(ranks.gather(exact is not None)) and exact:
         return exact
-    warm = request.warm and resume(engine, target, request.warm, request.kernel, call.walkers)
-    walkers = call.walkers or (math.prod(warm.population.size[1:]) if warm else walkers)
-    last = None
-    while True:
-        with engine.journal.scope(str(walkers)):
-            chains, diagnosis = _attempt(call, request, warm, walkers, goal)
-            unfinished = engine.out_of_time and chains.count < (draws or 8)  # even warm-up may have been cut short
-            chains, diagnosis = last = last if unfinished and last else (chains, diagnosis)
-            doubts = _doubts(chains, diagnosis, 0 if draws else goal)
-            # Where walkers cannot cross between modes, only more walkers can weigh them better.
-            larger = ISLANDS * math.ceil(walkers / ISLANDS * min(32, max(4, 2 * goal / float(diagnosis.ess.min()))))
-            fits = larger <= 2**18 and larger * manifold.size * target.problems <= 2**23 and engine.work < 60
-            helps = _is_frozen(chains, diagnosis) and chains.population.weighted and not chains.faults()
-            if doubts and helps and fits and call.walkers is None and not engine.out_of_time:
-                walkers, warm = larger, None
-                continue
-        if engine.out_of_time and (doubts or unfinished):
-            doubts.insert(0, verdict.Doubt("max_seconds ran out."))
-        if more := max(call.team.gather(chains.count)) - chains.count:
-            chains.plan(more)
-            with engine.journal.scope("evening out"):
-                chains.fill()
-        return from_chains(call, chains, diagnosis, doubts)
-
-
-def _attempt(call: Call, request: Request, warm: WarmUp | None, walkers: int, goal: float) -> tuple[Chains, Diagnosis]:
-    engine, target = call.engine, call.target
-    # Tuning needs a crowd, even if only a few walkers go on to draw.
-    each = max(2 if target.batch else 4, math.ceil(walkers / ISLANDS))
-    ready = warm or engine.journal.once(
-        "warm-up", lambda: warm_up(engine, target, request.kernel, ISLANDS, each, call.init, goal)
-    )
-    # Many draws of a slow kernel need not each be independent.
-    thin = request.thin or min(ready.thin, max(1, 4000 // (request.draws or 1)))
-    first = request.draws or max(8, min(math.ceil(1.6 * goal / walkers), 64 if target.batch else 32))
-    limit = engine.work + (3600 if request.ess else 90)
-    chains = engine.journal.carry(
-        "draws", lambda: Chains(engine, ready, walkers, thin, request.thin is not None, first)
-    )
-    while True:
-        chains.fill()
-        diagnosis = chains.diagnose()
-        if request.draws or not _plan_more(chains, diagnosis, goal, limit):
-            return chains, diagnosis
-
-
-def _doubts(chains: Chains, diagnosis: Diagnosis, goal: float) -> list[verdict.Doubt]:
-    doubts = chains.faults() + chains.shortfalls(diagnosis)
-    frozen = "Walkers do not cross between the target's modes, so use more walkers."
-    advice = frozen if _is_frozen(chains, diagnosis) else "Mixing is slow; pass ess= to run for longer."
-    short = (diagnosis.ess < goal) & verdict.spared(doubts, diagnosis.ess)
-    return doubts + verdict.doubts(
-        (short, f"The effective sample size is {diagnosis.ess.min():,.0f}, short of {goal:,.0f}. {advice}")
-    )
+    attempts = _Attempts(call, request, walkers, goal)
+    try:
+        chains = attempts.complete()
+    except Stop:
+        chains = attempts.salvage()
+    doubts = chains.doubts()
+    if not attempts.finished and (doubts or chains.count < (request.draws or FEWEST_DRAWS)):
+        doubts.insert(0, OUT_OF_TIME)
+    if more := max(ranks.gather(chains.count)) - chains.count:
+        chains.extend(more)
+        with contextlib.suppress(Stop):
+            call.driver.complete(f"{request.prefix}evening out", chains)
+    return from_chains(call, chains, doubts)
 
 
 def _default_walkers(target: Target, ess: float | None) -> int:
-    """Enough to fill the vector units and to learn a shape, and more when a long run will repay their warm-up."""
+    least, usual, most = WALKERS
     size = target.manifold.size
-    wanted = min(max(1024, (ess or 0) / 64), 8192, max(512, 2**18 / size), max(64, 4 * size, 2**16 / target.problems))
-    return 2 ** int(math.log2(wanted))
+    wanted = min(max(usual, (ess or 0) / SAMPLES_PER_WALKER), most)
+    fitting = min(max(least, CACHED_NUMBERS / size), max(FEWEST_WALKERS, 4 * size, BATCH_WALKERS / target.problems))
+    return 2 ** int(math.log2(min(wanted, fitting)))
 
 
-def _is_frozen(chains: Chains, diagnosis: Diagnosis) -> bool:
-    return bool(diagnosis.turnover.min() < 2) or chains.stalled
+class _Attempts:
+    """Warm up and draw. Where walkers cannot cross between modes, only more of them can weigh those better."""
 
+    def __init__(self, call: Call, request: Request, walkers: int, goal: float) -> None:
+        self.call = call
+        self.request = request
+        self.walkers = walkers
+        self.goal = goal
+        self.warming: WarmingUp | None = None
+        self.chains: list[Chains] = []
+        self.finished = False
 
-def _plan_more(chains: Chains, diagnosis: Diagnosis, goal: float, limit: float) -> bool:
-    """Plan the draws that the goal still needs, unless it is met, or they would not help or would take too long."""
-    engine, walkers = chains.engine, len(chains.island)
-    needed = torch.maximum(goal / diagnosis.ess, 1.5 * ~verdict.spared(chains.shortfalls(diagnosis), diagnosis.ess))
-    if not chains.population.target.batch:  # of many problems, some have an R-hat above 1.01 by chance
-        needed = needed.maximum((diagnosis.rhat - 1) / 0.01)
-    hopeless = (diagnosis.turnover < 1.2) & ~diagnosis.drifting & (chains.count >= 32)
-    growth = float(torch.where(hopeless | ~verdict.spared(chains.faults(), needed), 0, needed).max())
-    # Once the chains mix, their ESS grows in proportion to their length. Short chains flatter it, and to fall just
-    # short would cost another diagnosis of all the draws, so a long way is measured again after its first part.
-    factor = 1.08 * growth if growth < 12 else min(growth / 6, 100)
-    more = math.ceil(chains.count * (min(factor, 4 if diagnosis.turnover.min() < 4 else 100) - 1)) + 1
-    if growth <= 1 or chains.stalled or engine.out_of_time or walkers < 4 or engine.work + chains.work(more) > limit:
-        return False
-    if diagnosis.drifting.any() and chains.restarts < 8:
-        more, chains.restarts = math.ceil(1.5 * chains.count), chains.restarts + 1
-        chains.clear()
-    # Memory stays within a few draws for each effective sample.
-    while (chains.count + more) * walkers > max(4 * goal, 64 * walkers) and chains.count > 1 and not chains.exact_thin:
-        chains.halve()
-        more = math.ceil(more / 2)
-    chains.plan(more)
-    return True
+    def complete(self) -> Chains:
+        call, request, driver = self.call, self.request, self.call.driver
+        warm = request.warm
+        if warm is not None and not request.same_target:
+            warm = warm_start(driver, call.target, warm, request.kernel, call.walkers, self.goal)
+        if warm is not None:
+            self.walkers = call.walkers or warm.population.walkers
+        while True:
+            name = f"{request.prefix}{self.walkers}"
+            if warm is None:
+                # Tuning needs a crowd, even if only a few walkers go on to draw.
+                each = max(2 if call.target.batch else 4, math.ceil(self.walkers / ISLANDS))
+                self.warming = WarmingUp(driver, call.target, request.kernel, each, call.init, self.goal)
+                warm = driver.complete(f"{name}/warm-up", self.warming).result()
+            chains = Chains(driver, warm, self.walkers, self.goal, request.draws, request.thin, request.ess is not None)
+            self.chains = [*self.chains[-1:], chains]
+            driver.complete(f"{name}/draws", chains)
+            if not (larger := self._more_walkers(chains)):
+                self.finished = True
+                return chains
+            self.walkers, warm = larger, None
+
+    def _more_walkers(self, chains: Chains) -> int | None:
+        target = self.call.target
+        helps = chains.doubts() and chains.frozen and chains.population.weighted and not chains.faults()
+        if not helps or self.call.walkers is not None or self.call.driver.evaluations > patience(target):
+            return None
+        growth = min(MOST_GROWTH, max(4, 2 * self.goal / float(chains.diagnosis.ess.min())))
+        larger = ISLANDS * math.ceil(self.walkers / ISLANDS * growth)
+        return larger if larger <= min(MOST_WALKERS, MOST_NUMBERS / (target.manifold.size * target.problems)) else None
+
+    def salvage(self) -> Chains:
+        """The best that a stopped run has: a fair number of draws, or any, or its walkers as they stand."""
+        for least in (FEWEST_DRAWS, 1):
+            for chains in reversed(self.chains):
+                if chains.count >= least:
+                    return chains
+        driver, target = self.call.driver, self.call.target
+        population = self.chains[-1].warm.population if self.chains else getattr(self.warming, "population", None)
+        if population is None:
+            with driver.no_deadline():
+                x = any_points(driver, target, self.call.init).unsqueeze(2)
+                population = smc.populate(driver, target, GeodesicWalk(), x)
+        chains = Chains(driver, WarmUp(population, 1, []), self.walkers, self.goal, 1, 1, asked=False)
+        chains.keep_walkers()
+        return chains

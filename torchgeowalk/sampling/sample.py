@@ -1,27 +1,48 @@
 """``gw.sample``."""
 
-from typing import Any, Unpack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from torchgeowalk import checks, verdict
 from torchgeowalk.calls import open_call
 from torchgeowalk.functions import Function
-from torchgeowalk.options import Options, following
-from torchgeowalk.sampling.ranks import combine
+from torchgeowalk.kernels import Kernel
+from torchgeowalk.options import Device, Options, Path, Space
+from torchgeowalk.runtime.tensorboard import Writer
+from torchgeowalk.sampling.migration import upgrade
+from torchgeowalk.sampling.pooling import pool
 from torchgeowalk.sampling.results import Result, Samples
 from torchgeowalk.sampling.run import Request, run
 from torchgeowalk.sampling.warm_up import WarmUp
 
 
 def sample(
-    space: Any,
+    space: Space,
     log_prob: Function | None = None,
     *,
     ess: float | None = None,
     draws: int | None = None,
     thin: int | None = None,
-    **options: Unpack[Options],
+    seed: int | None = None,
+    walkers: int | None = None,
+    init: Any = None,
+    kernel: Kernel | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
+    batch: int | None = None,
+    compile: bool | str = "auto",
+    progress: bool | None = None,
+    writer: "Writer | None" = None,
+    checkpoint: Path | None = None,
+    max_seconds: float | None = None,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
 ) -> Samples:
     """Draw from the uniform law on a manifold or region, or from the density ``exp(log_prob)`` on it.
+
+    Walkers are tempered to the target by sequential Monte Carlo, and then run as Markov chains with frozen tuning.
 
     Args:
         space: A manifold or a region.
@@ -34,9 +55,10 @@ def sample(
         walkers: How many chains run as one batch.
         init: One point or many that are known to be good. They help to find the region and its modes. Walkers start
             from the uniform law wherever they can, so that the result does not depend on ``init``. An earlier
-            result, of a target that is close to this one, lends its walkers and tuning and saves the warm-up.
+            result, of a target that is close to this one, lends its walkers and tuning.
         kernel: One of ``gw.kernels``. By default the run picks, and the result says what.
-        dtype, device: By default those of ``init`` or the region's tensors, else torch's defaults.
+        dtype: ``torch.float32`` or ``torch.float64``. By default that of ``init`` or of the region, else torch's.
+        device: Likewise.
         batch: Run this many problems at once. Functions then map ``(batch, n, *shape)`` to ``(batch, n)``.
         compile: Whether the steps go through ``torch.compile``. ``"auto"`` compiles when the run will repay it.
         progress: Whether to show a bar. By default, on long runs in a terminal.
@@ -45,30 +67,43 @@ def sample(
         max_seconds: Stop after about this long, with whatever has been drawn.
         process_group: Spread the islands over these ranks. Each of them gets the combined result.
 
-    A run that should not be trusted has ``converged == False`` and emits a ``ConvergenceWarning``.
+    Returns:
+        ``Samples``, whose ``points`` are ``(walkers, draws, *shape)``. A run that should not be trusted has
+        ``converged == False``, and emits a ``ConvergenceWarning``.
 
-    >>> import torchgeowalk as gw
-    >>> height = sample(gw.Sphere(3), lambda x: 50 * x[:, 2], seed=0).mean(lambda x: x[:, 2])
-    >>> bool(abs(height.value - 0.98) < 4 * height.stderr)
-    True
+    Example:
+        >>> import torchgeowalk as gw
+        >>> height = sample(gw.Sphere(3), lambda x: 50 * x[:, 2], seed=0).mean(lambda x: x[:, 2])
+        >>> bool(abs(height.value - 0.98) < 4 * height.stderr)
+        True
+
+    References:
+        Goyal and Shetty (2019), Sampling and optimization on convex sets in Riemannian manifolds of non-negative
+        curvature, https://arxiv.org/abs/1907.10524. Del Moral, Doucet and Jasra (2006), Sequential Monte Carlo
+        samplers.
     """
+    options, warm = without_earlier(Options.among(locals()))
     if ess is not None and draws is not None:
         raise ValueError(f"Give ess or draws, not both; got ess={ess!r} and draws={draws!r}.")
     ess = None if ess is None else checks.positive("ess", ess)
     draws = None if draws is None else checks.count("draws", draws)
     thin = None if thin is None else checks.count("thin", thin)
-    options, warm = earlier(options)
-    with open_call("sample", space, log_prob, options, {"ess": ess, "draws": draws, "thin": thin}) as call:
-        result = combine(call, run(call, Request(options.get("kernel"), ess, draws, thin, warm)))
+    settings = {"ess": ess, "draws": draws, "thin": thin}
+    with open_call("sample", space, log_prob, options, settings, upgrade=upgrade, earlier=points_of(warm)) as call:
+        result = pool(call, run(call, Request(kernel, ess, draws, thin, warm)))
     verdict.warn(result.doubts)
     return result
 
 
-def earlier(options: Options) -> tuple[Options, WarmUp | None]:
+def without_earlier(options: Options) -> tuple[Options, WarmUp | None]:
     """If ``init`` is an earlier result: the options without it, but with its dtype and device, and its walkers."""
-    init = options.get("init")
-    if not isinstance(init, Result):
+    earlier = options.init
+    if not isinstance(earlier, Result):
         return options, None
-    if init.warm is None:
-        return options | {"init": None}, None
-    return following(options, init.warm.population.target.beta), init.warm
+    if earlier.warm is None:
+        return replace(options, init=None), None
+    return options.following(earlier.warm.population.target.beta), earlier.warm
+
+
+def points_of(warm: WarmUp | None) -> Tensor | None:
+    return None if warm is None else warm.population.state.point

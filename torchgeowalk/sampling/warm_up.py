@@ -1,95 +1,206 @@
-"""Everything before the first kept draw."""
+"""Everything before the first kept draw, as a list of phases."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchgeowalk import verdict
-from torchgeowalk.engine import Engine, Population
-from torchgeowalk.engine.choice import arrange, choose
-from torchgeowalk.engine.draws import exact_draws
-from torchgeowalk.engine.mixing import advance, settle
-from torchgeowalk.engine.probes import rounding_noise
+from torchgeowalk import smc, verdict
 from torchgeowalk.kernels import GeodesicWalk, Kernel
-from torchgeowalk.sampling.crossing import add_crossings
-from torchgeowalk.sampling.tempering import temper
+from torchgeowalk.kernels.hamiltonian import MOST_STEPS
+from torchgeowalk.runtime.context import Context
+from torchgeowalk.sampling.global_moves import add_global_moves
+from torchgeowalk.sampling.reference import wider_reference
+from torchgeowalk.sampling.tails import improper
+from torchgeowalk.smc import ISLANDS, Population, paths
+from torchgeowalk.smc.adaptation import adaptive_step, burn_in, patience, tempering_step
+from torchgeowalk.smc.initialization import LONG_BURN_IN, hot_population, hot_target
+from torchgeowalk.smc.probes import check_function, rounding_noise
+from torchgeowalk.smc.rejection import exact_draws
+from torchgeowalk.smc.selection import first_kernel, select_kernel, select_parametrization
+from torchgeowalk.smc.serialization import load_target, save_target
 from torchgeowalk.target import Target
 from torchgeowalk.verdict import Doubt
+
+MOST_STAGES = 5000  # of tempering: enough for thousands of nats in a thousand dimensions
+PRECISION_INTERVAL = 8  # stages between checks that rounding has not made colder targets meaningless
+DISTORTING_NOISE = 0.05  # nats of rounding, beyond which draws are visibly distorted
+WEIGHING_WALKERS = 16  # in an island: resampling fewer does not weigh modes
+DIVERGENCE_RATE, STEP_CUT = 0.005, 0.6  # while more trajectories than this diverge, the step is cut by this factor
+DRAW_CORRELATION = 0.4  # between kept draws: thinning more gains little ESS for each draw
+PROBE_POINTS, BATCH_PROBE_POINTS = 256, 32  # far-flung ones, by which a warm start notices new mass
 
 
 @dataclass(frozen=True)
 class WarmUp:
     #: At the target, with its tuning frozen.
     population: Population
-    #: Steps between draws that leave a correlation of about 0.4.
+    #: Steps between draws.
     thin: int
     #: Reasons not to trust the run, which more draws would not remove.
     doubts: list[Doubt]
-    #: Far-flung points and minor peaks, and their energies above the walkers'. They tell a warm start of new mass.
-    lookouts: tuple[Tensor, Tensor] | None = None
+    #: Far-flung points and minor peaks, and their energies above the walkers'.
+    probes: tuple[Tensor, Tensor] | None = None
 
 
-def warm_up(
-    engine: Engine, target: Target, kernel: Kernel | None, islands: int, walkers: int, init: Tensor | None, ess: float
-) -> WarmUp:
-    once = engine.journal.once
-    population, hot = once("tempering", lambda: temper(engine, target, kernel, islands, walkers, init))
-    # Resampling a handful of walkers does not weigh modes; uniform draws need no weighing.
-    population.weighted &= walkers >= 16 or (target.function is None and hot.reference is None)
-    doubts = _imprecision(engine, population)
-    if doubts and not target.batch:
-        return WarmUp(population, population.steps, doubts)
-    arrange(engine, population)
-    folds = 2 if population.weighted else 5
-    forgot, population = once("settling", lambda: (settle(engine, population, folds), population))
-    if not population.weighted:  # the walkers may since have gone where precision is worse
-        doubts = _imprecision(engine, population)
-    peaks = population.state.point[:, 0]
-    # The paper's walk runs as written, with nothing added.
-    if not engine.out_of_time and not (isinstance(kernel, GeodesicWalk) and kernel.shaped is False):
-        free = kernel is None
-        population, starved, peaks = once(
-            "modes", lambda: add_crossings(engine, population, hot, init, ess, forgot, free)
-        )
-        doubts += starved
-    population = once("choice", lambda: choose(engine, population, free=kernel is None))
-    thin = _freeze(engine, population)
-    if target.function is None:
-        return WarmUp(population, thin, doubts)
-    far = exact_draws(engine, hot.but(function=None), 32 if target.batch else 256, 1024)
-    x = torch.cat([peaks, far.spread(far.least)], 1)[:, None]
-    return WarmUp(population, thin, doubts, (x, heights(engine, population, x)))
+class WarmingUp:
+    """Each phase is a method, which does one step of its work and names the phase that comes next."""
+
+    def __init__(
+        self, context: Context, target: Target, kernel: Kernel | None, walkers: int, init: Tensor | None, ess: float
+    ) -> None:
+        self.context = context
+        self.target = target
+        self.kernel = kernel
+        #: In each island.
+        self.walkers = walkers
+        self.init = init
+        self.ess = ess
+        self.limit = context.evaluations + 2 * patience(target)
+        #: Where tempering starts.
+        self.hot = hot_target(target, init)
+        if target.function is None and target.region is not None and target.region.connected:
+            self.hot = self.hot.but(reference=None)
+        self.population: Population
+        self.phase = "initialise"
+        self.stages = 0
+        self.mixed = False
+        self.peaks: Tensor | None = None
+        self.thin = 1
+        self.doubts: list[Doubt] = []
+        self.probes: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.phase == "done"
+
+    def step(self) -> None:
+        self.phase = getattr(self, self.phase)()
+
+    def result(self) -> WarmUp:
+        return WarmUp(self.population, self.thin, self.doubts, self.probes)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in ("phase", "stages", "mixed", "peaks", "thin", "probes")}
+        state["doubts"] = [tuple(doubt) for doubt in self.doubts]
+        return state | {"hot": save_target(self.hot), "population": smc.save_population(self.population)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        hot = self.hot if state["hot"] is None else load_target(state["hot"], self.target)
+        vars(self).update(state, hot=hot, doubts=[Doubt(*doubt) for doubt in state["doubts"]])
+        self.population = smc.load_population(state["population"], self.target, self.kernel)
+
+    @property
+    def _is_uniform(self) -> bool:
+        return self.target.function is None and self.hot.reference is None
+
+    def _start_from(self, init: Tensor | None) -> None:
+        def pick_kernel(x: Tensor) -> Kernel:
+            check_function(self.context, self.target, x)
+            return self.kernel or first_kernel(self.context, self.target, x)
+
+        self.population = hot_population(self.context, self.hot, ISLANDS, self.walkers, init, pick_kernel)
+        if self._is_uniform:
+            self.population.target = self.population.target.but(beta=self.target.beta)
+        smc.tune_step(self.context, self.population)
+
+    def initialise(self) -> str:
+        self._start_from(self.init)
+        return "settle" if self._is_uniform else "temper"
+
+    def temper(self) -> str:
+        """One step towards the target, which gives separate modes their true weights."""
+        context, population = self.context, self.population
+        self.stages += 1
+        exhausted = self.stages >= MOST_STAGES or context.evaluations > self.limit
+        if exhausted or (self.stages % PRECISION_INTERVAL == 0 and self._rounding_noise().min() > 0.5):
+            smc.step(context, population, paths.to_target, steps=0)
+            population.weighted = False
+            return "settle"
+        select_parametrization(context, population)
+        tempering_step(context, population, paths.adaptive_tempering())
+        arrived = bool(population.target.beta.min() == 1)
+        if wider := wider_reference(population, self.hot, arrived):
+            self.hot = self.hot.but(reference=wider)
+            self._start_from(population.state.point[:, :, 0])
+            return "temper"
+        return "settle" if arrived else "temper"
+
+    def settle(self) -> str:
+        """Burn in at the target."""
+        population = self.population
+        population.weighted &= self.walkers >= WEIGHING_WALKERS or self._is_uniform
+        if not self._is_hopeless():
+            select_parametrization(self.context, population)
+            self.mixed = burn_in(self.context, population, 2 if population.weighted else LONG_BURN_IN)
+            # Walkers that did not descend from exact draws may since have gone where precision is worse.
+            if population.weighted or not self._is_hopeless():
+                return "find_modes"
+        self.thin = population.steps
+        return "done"
+
+    def _rounding_noise(self) -> Tensor:
+        return rounding_noise(self.context, self.population.target, self.population.state.point)
+
+    def _is_hopeless(self) -> bool:
+        """Note the doubts that no sampler could remove. The other problems of a batch go on regardless."""
+        dtype = self.target.beta.dtype
+        remedy = "Use dtype=torch.float64" if dtype == torch.float32 else "Compute log_prob in float64, or rescale it"
+        unbounded = "" if self.target.manifold.compact else ", and check that the density decays in every direction"
+        coarse = f"The precision is too coarse for this target in {dtype}: rounding distorts it. {remedy}{unbounded}."
+        self.doubts = verdict.doubts((self._rounding_noise() > DISTORTING_NOISE, coarse))
+        self.doubts += improper(self.context, self.population)
+        return bool(self.doubts) and not self.target.batch
+
+    def find_modes(self) -> str:
+        if not (isinstance(self.kernel, GeodesicWalk) and self.kernel.shaped is False):  # the paper's runs as written
+            self.population, doubts, self.peaks = add_global_moves(
+                self.context, self.population, self.hot, self.init, self.ess, self.mixed, free=self.kernel is None
+            )
+            self.doubts = self.doubts + doubts
+        return "select_kernel"
+
+    def select_kernel(self) -> str:
+        self.population = select_kernel(self.context, self.population, free=self.kernel is None)
+        return "freeze"
+
+    def freeze(self) -> str:
+        """The last stage of tuning, which sets the steps between draws."""
+        context, population = self.context, self.population
+        half = max(1, population.steps // 2)
+        info, correlation = adaptive_step(context, population, longer=4)
+        for _ in range(4):  # a step that suits most walkers may be unstable for those in the stiffest places
+            if info.divergent is None or info.divergent.float().mean() < DIVERGENCE_RATE * half:
+                break
+            tuning = population.tuning
+            num_steps = min(math.ceil(tuning["num_steps"] / STEP_CUT), MOST_STEPS)
+            population.tuning = {**tuning, "step": STEP_CUT * tuning["step"], "num_steps": num_steps}
+            info = smc.move(context, population, half, compile=False)
+        self.thin = max(1, round(half * min(4, math.log(DRAW_CORRELATION) / math.log(correlation))))
+        # Walkers that helped to tune their own moves are slightly biased.
+        smc.move(context, population, 2 * self.thin, compile=False)
+        x = self._probe_points()
+        self.probes = x, heights(context, population, x)
+        return "done"
+
+    def _probe_points(self) -> Tensor:
+        target, walkers = self.target, self.population.state.point[:, :, 0]
+        points = [walkers if self.peaks is None else self.peaks]
+        laws = [] if target.function is None else [self.hot]
+        if target.region is not None and not (target.function is None and target.region.connected):
+            laws.append(hot_target(target.but(region=None), walkers))  # the region may grow
+        count = BATCH_PROBE_POINTS if target.batch else PROBE_POINTS
+        for law in laws:
+            found = exact_draws(self.context, law.but(function=None), count, 4 * count)
+            points.append(found.spread(found.least))
+        return torch.cat(points, 1)[:, None]
 
 
-def heights(engine: Engine, population: Population, x: Tensor) -> Tensor:
-    """The energies of points ``(problems, 1, k, *shape)`` above the walkers' mean."""
+def heights(context: Context, population: Population, x: Tensor) -> Tensor:
+    """The energies of points ``(problems, 1, k, *shape)`` above the walkers' mean; infinite where there is no mass."""
     state = population.state
+    context.count(x.shape[2])
     energies = population.target.plain().evaluate(x, state.point[:, :1, :1]).energy
-    engine.evaluations += x.shape[2]
     return (energies - state.energy.mean((1, 2), keepdim=True)).nan_to_num(math.inf, math.inf, math.inf)
-
-
-def _imprecision(engine: Engine, population: Population) -> list[Doubt]:
-    dtype = population.target.beta.dtype
-    remedy = "Use dtype=torch.float64." if dtype == torch.float32 else "Rescale the problem."
-    coarse = rounding_noise(engine, population.target, population.state.point) > 0.05
-    return verdict.doubts(
-        (coarse, f"The precision of {dtype} is too coarse for this target: rounding distorts it. {remedy}")
-    )
-
-
-def _freeze(engine: Engine, population: Population) -> int:
-    """The last stage of tuning. Returns the steps between draws."""
-    half = max(1, population.steps // 2)
-    info, memory = advance(engine, population, patience=4)
-    for _ in range(4):  # a step that suits most walkers may be unstable for those in the stiffest places
-        if info.divergent is None or info.divergent.float().mean() < 0.005 * half:
-            break
-        leaps = min(math.ceil(population.tuning["leaps"] / 0.6), 256)
-        population.tuning = {**population.tuning, "step": 0.6 * population.tuning["step"], "leaps": leaps}
-        info = engine.move(population, half, compile=False)
-    thin = max(1, round(half * min(4, math.log(0.4) / math.log(memory))))
-    engine.move(population, 2 * thin, compile=False)  # walkers that helped to tune their own moves are slightly biased
-    return thin

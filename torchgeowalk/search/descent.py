@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchgeowalk.engine import Engine
 from torchgeowalk.manifolds.linalg import dot
 from torchgeowalk.search import curvature
+from torchgeowalk.search._shim import Engine
 from torchgeowalk.search.base import Bound, resolution
 from torchgeowalk.search.objective import BatchObjective, Finished, Objective
 from torchgeowalk.target import Target

@@ -9,12 +9,12 @@ import math
 import torch
 from torch import Tensor
 
-from torchgeowalk.engine import Engine
-from torchgeowalk.engine.draws import exact_draws, select
-from torchgeowalk.engine.probes import has_normals
-from torchgeowalk.engine.start import hot_target
 from torchgeowalk.kernels import GeodesicWalk
+from torchgeowalk.search._shim import Engine
 from torchgeowalk.search.descent import descend
+from torchgeowalk.smc.initialization import hot_target
+from torchgeowalk.smc.probes import has_normals
+from torchgeowalk.smc.rejection import exact_draws, select
 from torchgeowalk.target import Target
 
 _LEAST = 8

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchgeowalk.engine import Engine
 from torchgeowalk.runtime.compiler import any_count
+from torchgeowalk.runtime.context import Stop
+from torchgeowalk.search._shim import Engine
 from torchgeowalk.search.footprint import Footprint
 from torchgeowalk.target import Geodesics, Target
 
@@ -17,8 +18,7 @@ from torchgeowalk.target import Geodesics, Target
 PROBE = 7
 
 
-class Finished(Exception):
-    """The run must end now. The argument is the name of the limit that it met."""
+Finished = Stop
 
 
 class Scored(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchgeowalk.engine import resample
 from torchgeowalk.kernels.base import metropolis
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.search.base import Search, deviation, resolution
 from torchgeowalk.search.objective import Objective
+from torchgeowalk.smc import resample
 from torchgeowalk.target import State
 
 #: The moves: an isotropic walk, the difference of two walkers, and a jump of one factor or coordinate.

@@ -6,8 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.parametrization import Parametrization
+from torchgeowalk.numerics import HUGE, TINY
 from torchgeowalk.target.motion import tamed
+
+SHRINKAGE, LEAST_SHRINKAGE = 0.8, 1e-9  # towards the diagonal: with too few positions for a full matrix, and otherwise
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +33,11 @@ class Mixture:
         n, dim = offsets.shape[-2:]
         covariance = offsets.mT @ offsets / n
         variances = covariance.diagonal(dim1=-2, dim2=-1)
-        # With too few positions for a full matrix, lean on its diagonal.
-        lean = 1e-9 if n > 4 * dim else 0.8
-        covariance = (1 - lean) * covariance + torch.diag_embed(lean * variances + 1e-60)
+        lean = LEAST_SHRINKAGE if n > 4 * dim else SHRINKAGE
+        covariance = (1 - lean) * covariance + torch.diag_embed(lean * variances + TINY**2)
         roots = torch.linalg.cholesky((1 + 1 / dim) * covariance).unsqueeze(1)
-        return Mixture(
-            parametrization, centers, roots.to(q.dtype), torch.linalg.inv(roots).to(q.dtype), q.new_zeros(len(q), 1)
-        )
+        inverse = torch.linalg.solve_triangular(roots, linalg.eye(roots), upper=False)
+        return Mixture(parametrization, centers, roots.to(q.dtype), inverse.to(q.dtype), q.new_zeros(len(q), 1))
 
     def merged(self, chosen: Tensor, log_weights: Tensor) -> "Mixture":
         """One problem's mixture, of the ``chosen`` problems' Gaussians."""
@@ -61,7 +63,7 @@ class Mixture:
         heights = self.log_weights - self.roots.diagonal(dim1=-2, dim2=-1).log().sum(-1)
         squares = (offsets @ self.inverse_roots.mT).square().sum(-1) + self.parametrization.dim * math.log(2 * math.pi)
         parts = heights.unsqueeze(-1) - 0.5 * squares - self.parametrization.log_jacobian(offsets)
-        return parts.nan_to_num(-1e30, -1e30, -1e30).logsumexp(1).view(q.shape[:-1])
+        return parts.nan_to_num(-HUGE, -HUGE, -HUGE).logsumexp(1).view(q.shape[:-1])
 
     def draw(self, z: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
         """Positions from noise ``(problems, ..., dim)``, and a mask without those that wrapped around the parametrization."""

@@ -1,4 +1,4 @@
-"""How walkers move: along the manifold's own geodesics, or along a parametrization's with a learned shape.
+"""How walkers move: along the manifold's own geodesics, or in a parametrization with a learned preconditioner.
 
 Kernels are written once against this interface. Leading axes are ``(problems, islands, walkers)``.
 """
@@ -12,6 +12,10 @@ from torch import Tensor
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.manifolds.parametrization import UNREACHED, Parametrization, Pull
 from torchgeowalk.randomness import Randomness
+
+MEDIAN_SAMPLES = 63  # rows that give a typical size, to some 15%
+LEAST_SHRINKAGE = 1e-12  # a variance may fall by this factor in one fit, so that it is never 0
+RIDGE, LEAST_EIGENVALUE = 1e-11, 1e-14  # near float64's rounding: keep a correlation matrix and a precision definite
 
 
 def spread_over(values: Tensor, like: Tensor) -> Tensor:
@@ -146,14 +150,14 @@ def tamed(rows: Tensor) -> Tensor:
     """In double precision, with outliers shortened. Their directions, which hold the correlations, are kept."""
     rows = rows.masked_fill(rows == UNREACHED, 0)
     sizes = rows.abs()
-    typical = sizes[..., :: max(1, rows.shape[-2] // 63), :].median(-2, keepdim=True).values
+    typical = sizes[..., :: max(1, rows.shape[-2] // MEDIAN_SAMPLES), :].median(-2, keepdim=True).values
     lengths = (sizes / torch.where(typical > 0, typical, math.inf)).sum(-1, keepdim=True)
     limit = 4 * lengths.median(-2, keepdim=True).values
     return (rows * torch.where((lengths > limit) & (limit > 0), limit / lengths, 1)).double()
 
 
 def fit_preconditioner(motion: Preconditioned, offsets: Tensor, forces: Tensor | None) -> Preconditioned:
-    """The shape of a population, from its offsets from a centre and its forces, both ``(problems, n, m)``.
+    """The covariance of a population, from its offsets from a centre and its forces, both ``(problems, n, m)``.
 
     For a Gaussian, the forces' second moment and the inverse of the offsets' are both the precision. Walls show only
     in the offsets, and separate modes inflate only them, so the mean of the two sees the tighter limit either way.
@@ -161,14 +165,14 @@ def fit_preconditioner(motion: Preconditioned, offsets: Tensor, forces: Tensor |
     n, m = offsets.shape[-2:]
     offsets, forces = tamed(offsets), None if forces is None else tamed(forces)
     old = motion.covariance if motion.root.ndim == 2 else motion.covariance.diagonal(dim1=-2, dim2=-1)
-    variance = offsets.square().mean(-2) + 1e-12 * old
+    variance = offsets.square().mean(-2) + LEAST_SHRINKAGE * old
     fisher = 1 / variance if forces is None else forces.square().mean(-2)
     scale = (0.5 * (1 / variance + fisher)).rsqrt()
     parts = [scale, 1 / scale, scale * scale]
     if 1 < m <= n // 2:
         white = offsets * variance.rsqrt().unsqueeze(-2)
         eye = torch.eye(m, dtype=white.dtype, device=white.device)
-        factor = torch.linalg.cholesky_ex(white.mT @ white / n + 1e-11 * eye)[0]
+        factor = torch.linalg.cholesky_ex(white.mT @ white / n + RIDGE * eye)[0]
         ratio = scale * variance.rsqrt()
         precision = torch.cholesky_inverse(factor) * ratio.unsqueeze(-1) * ratio.unsqueeze(-2)
         if forces is not None:
@@ -178,7 +182,7 @@ def fit_preconditioner(motion: Preconditioned, offsets: Tensor, forces: Tensor |
         noise = ((1 + math.sqrt(m / n)) / (1 - math.sqrt(m / n))) ** 2  # the spread that sampling alone would give
         # A full matrix costs a product at each step, so it must remove a real correlation.
         if (values[:, -1] > 2 * noise * values[:, 0]).any():
-            lengths = values.clamp_min(1e-14 * values[:, -1:]).rsqrt().unsqueeze(-2)
+            lengths = values.clamp_min(LEAST_EIGENVALUE * values[:, -1:]).rsqrt().unsqueeze(-2)
             root = scale.unsqueeze(-1) * vectors * lengths
             parts = [root, (vectors / lengths / scale.unsqueeze(-1)).mT, root @ root.mT]
     parts = [part.to(motion.root.dtype).contiguous() for part in parts]

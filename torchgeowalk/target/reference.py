@@ -11,6 +11,9 @@ from torchgeowalk.manifolds import Manifold
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.target.mixture import Mixture
 
+BROAD_SHARE = 0.1  # of a fitted reference, which bounds the weights by 10 times the broad law's
+LEAST_DIVISOR = 1e-8  # of a Student draw's square, which so stays within float32
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -46,14 +49,14 @@ class Reference:
     def draw(self, random: Randomness, *size: int) -> Tensor:
         z = random.normal(*size, self.manifold.free_size)
         if self.heavy:
-            z = z * random.uniform(*size, 1).log().neg().clamp_min(1e-8).rsqrt()
+            z = z * random.uniform(*size, 1).log().neg().clamp_min(LEAST_DIVISOR).rsqrt()
         free = self.center + self.scale * z
         return self.manifold.assemble(free, random.normal(*size, self.manifold.uniform_size))
 
 
 @dataclass(frozen=True)
 class FittedReference:
-    """A mixture that resembles the target, and a tenth of a broad law, which keeps the weights of the tails bounded."""
+    """A mixture that resembles the target, and some of a broad law, which keeps the weights of the tails bounded."""
 
     mixture: Mixture
     broad: Reference
@@ -61,13 +64,13 @@ class FittedReference:
     def lifted_energy(self, x: Tensor, q: Tensor, base: Tensor | float) -> Tensor:
         """Minus the log density against ``exp(-base) dq``."""
         fitted = self.mixture.log_density(q) + base
-        return -torch.logaddexp(fitted + math.log(0.9), math.log(0.1) - self.broad.energy(x))
+        return -torch.logaddexp(fitted + math.log1p(-BROAD_SHARE), math.log(BROAD_SHARE) - self.broad.energy(x))
 
     def draw(self, random: Randomness, *size: int) -> tuple[Tensor, Tensor]:
         """Positions, and a mask of those that count."""
         parametrization = self.mixture.parametrization
         q, direct = self.mixture.draw(random.normal(*size, parametrization.dim), random.uniform(*size))
-        broad = random.uniform(*size) < 0.1
+        broad = random.uniform(*size) < BROAD_SHARE
         return torch.where(
             broad.unsqueeze(-1), parametrization.lift(self.broad.draw(random, *size), random), q
         ), direct | broad

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchgeowalk.functions import Function, call, value_and_gradient
 from torchgeowalk.manifolds import Manifold, linalg
 from torchgeowalk.manifolds.parametrization import Parametrization
+from torchgeowalk.numerics import TINY
 from torchgeowalk.regions import Region
 from torchgeowalk.target.motion import Geodesics, Motion, spread_over
 from torchgeowalk.target.reference import FittedReference, Reference, Unnormalised
@@ -22,7 +23,7 @@ class State(NamedTuple):
     position: Tensor
     #: The objective or -log_prob: ``inf`` outside the region, where the objective is NaN, and where there is no mass.
     #: ``-inf`` marks a log_prob of NaN or +inf. Every filter accepts that and none leaves it, so the walker is the
-    #: evidence when the engine next looks.
+    #: evidence between stages.
     energy: Tensor
     #: The point under a position in a parametrization, and the parametrization's own energy.
     lowered: Tensor | None = None
@@ -167,4 +168,4 @@ class Target:
 
 
 #: Stands for ``beta = 0``.
-HOT = 1e-30
+HOT = TINY

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from torchgeowalk import checks
-from torchgeowalk.engine import Engine
+from torchgeowalk import checks, smc
 from torchgeowalk.functions import Function
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.manifolds import Manifold, SpecialOrthogonal, Sphere, defects
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions import Ball, Region
+from torchgeowalk.runtime.context import Context
 from torchgeowalk.target import Geodesics, Target
 from torchgeowalk.testing.verdicts import Judge
 
@@ -76,14 +76,14 @@ def _exact_draws(target: Target, random: Randomness, draws: int) -> Tensor:
 
 
 def _check_law(kernel: Kernel, target: Target, random: Randomness, judge: Judge, steps: int, draws: int) -> None:
-    engine, x = Engine(random, compile=False), _exact_draws(target, random, draws)
-    population = engine.populate(target, kernel, _exact_draws(target, random, max(100, draws // 8)))
+    context, x = Context(random, compile=False), _exact_draws(target, random, draws)
+    population = smc.populate(context, target, kernel, _exact_draws(target, random, max(100, draws // 8)))
     for _ in range(3):
-        engine.move(population, 5, tune=True)
-        engine.reshape(population)
+        smc.move(context, population, 5, tune=True)
+        smc.adapt_preconditioner(population)
     start = population.target.motion.lift(x, random)
-    population.state = engine.evaluate(population.target, start, gradient=kernel.uses_gradient)
-    engine.move(population, steps)
+    population.state = smc.evaluate(context, population.target, start, gradient=kernel.uses_gradient)
+    smc.move(context, population, steps)
     y, manifold = population.state.point, target.manifold
     judge.require("staying inside", target.inside(y).all(), "a walker left the region")
     judge.small("staying on the manifold", defects.gap(y, manifold.projx(y)))

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from torchgeowalk import checks
+from torchgeowalk import checks, smc
 from torchgeowalk.calls import open_call
 from torchgeowalk.functions import Function
 from torchgeowalk.kernels import GeodesicWalk
 from torchgeowalk.options import Options
 from torchgeowalk.sampling import Estimate
+from torchgeowalk.smc.moves import checked
 
 CHUNK = 2**20  # coordinates that step at once, which bounds the memory
 
@@ -51,7 +52,7 @@ def local_conductance(
     given = checks.tensor("points", points)
     options = Options(seed=seed, init=points, dtype=dtype, device=device)
     with open_call("local_conductance", space, log_prob, options, {}) as call:
-        engine, manifold = call.engine, call.target.manifold
+        context, manifold = call.driver, call.target.manifold
         if manifold.cannot_sample:
             raise ValueError(f"{manifold} has no geodesic walk: {manifold.cannot_sample}.")
         assert call.init is not None
@@ -60,14 +61,14 @@ def local_conductance(
         moves = torch.zeros(x.shape[1], dtype=torch.int64, device=x.device)
         for first in range(0, trials, chunk):
             copies = x.expand(-1, -1, min(chunk, trials - first), *manifold.shape).contiguous()
-            population = engine.populate(call.target, kernel, copies)
-            accepted = engine.move(population, 1, compile=False).acceptance
-            engine.checked(population.target, population.state)
+            population = smc.populate(context, call.target, kernel, copies)
+            accepted = smc.move(context, population, 1, compile=False).acceptance
+            checked(population.target, population.state)
             moves += accepted[0].count_nonzero(-1)
-    counts = moves.view(given.shape[: given.ndim - manifold.ndim]).to(engine.random.dtype)
+    counts = moves.view(given.shape[: given.ndim - manifold.ndim]).to(context.random.dtype)
     # Laplace's rule keeps the error above 0 where every trial moved, or none did.
     chance = (counts + 1) / (trials + 2)
     stderr = (chance * (1 - chance) / trials).sqrt()
     return Estimate(
-        value=counts / trials, stderr=stderr, islands=trials, converged=True, evaluations=engine.evaluations
+        value=counts / trials, stderr=stderr, islands=trials, converged=True, evaluations=context.evaluations
     )

@@ -6,10 +6,10 @@ import torch
 
 from torchgeowalk import checks
 from torchgeowalk.calls import open_call
-from torchgeowalk.engine.start import starting_points
 from torchgeowalk.functions import Function
 from torchgeowalk.options import Options
 from torchgeowalk.runtime.memory import require_memory
+from torchgeowalk.smc.initialization import starting_points
 from torchgeowalk.theory.convexity import PIECES, draw_paths, objective_convexity, region_convexity
 from torchgeowalk.theory.curvature import ricci_sign, sectional_sign
 from torchgeowalk.theory.findings import Applicability, Finding
@@ -53,10 +53,10 @@ def applicability(
         checks.function("objective", objective)
     options = Options(seed=seed, init=init, dtype=dtype, device=device)
     with open_call("applicability", space, None, options, {}) as call:
-        target, random, manifold = call.target, call.engine.random, call.target.manifold
+        target, random, manifold = call.target, call.driver.random, call.target.manifold
         numbers = COPIES * probes * PIECES * manifold.size
         require_memory(f"probes={probes}", numbers * random.dtype.itemsize, random.device)
-        x = starting_points(call.engine, target, 1, probes, call.init)[0, 0]
+        x = starting_points(call.driver, target, 1, probes, call.init)[0, 0]
         curvature = sectional_sign(manifold, x, random)
         ricci = ricci_sign(manifold, curvature)
         if manifold.cannot_sample:

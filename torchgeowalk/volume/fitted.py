@@ -1,4 +1,4 @@
-"""The bridge from a Gaussian mixture that is fitted to a pilot run.
+"""A Gaussian mixture that is fitted to a pilot run, as the known end of a path.
 
 The path from such a law is short even when the region is a minute part of its manifold, where halving the volume at
 each stage would take hundreds of noisy stages. The mixture has exact draws, so the estimate has no bias.
@@ -9,31 +9,37 @@ from dataclasses import replace
 
 import torch
 
-from torchgeowalk.engine import Engine, Population
-from torchgeowalk.engine.choice import first_kernel
-from torchgeowalk.engine.population import ISLANDS
+from torchgeowalk import smc
 from torchgeowalk.kernels.global_moves import Flip, MixtureProposal, RadialScaling
 from torchgeowalk.manifolds.parametrization import Parametrization
+from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling import Samples
+from torchgeowalk.smc import Population
+from torchgeowalk.smc.population import ISLANDS
+from torchgeowalk.smc.selection import first_kernel
 from torchgeowalk.target import HOT, FittedReference, Mixture, Preconditioned, Reference, Target
-from torchgeowalk.volume.bridge import Bridge
+
+FIT_DRAWS, DRAWS_PER_DIM = 2048, 64  # that the mixture is fitted to, at least
+SHRINKING, MOST_SHRINKINGS, TRIAL_DRAWS = 0.85, 12, 128  # of a mixture that lies mostly outside the region
+GOOD_SHARE, FAIR_SHARE, REAL_GAIN = 0.3, 0.15, 0.03  # of its draws inside: enough, the least that serves, and a gain
 
 
-class FittedBridge(Bridge):
+class FittedEnd:
+    backwards = False
     #: Whether a fair share of the mixture lies in the region. In a thin curved one, it does not.
     fits = True
 
-    def __init__(self, engine: Engine, target: Target, pilot: Samples, parametrization: Parametrization) -> None:
-        super().__init__(engine)
+    def __init__(self, context: Context, target: Target, pilot: Samples, parametrization: Parametrization) -> None:
+        self.context = context
         self.pilot = pilot.warm and pilot.warm.population
         x = (pilot.points if pilot.batch else pilot.points[None]).flatten(1, 2)
-        enough = max(2048 // math.isqrt(len(x)), 64 * target.manifold.dim)
+        enough = max(FIT_DRAWS // math.isqrt(len(x)), DRAWS_PER_DIM * target.manifold.dim)
         self.points = x = x[:, :: max(1, x.shape[1] // enough)].to(target.beta.device)
         self.home = x[:, None, :1]
         if not (self.pilot and self.pilot.global_moves):
             parametrization = parametrization.with_variant(parametrization.best_variant(x.flatten(0, 1), single=True))
         self.parametrization = parametrization
-        self.kernel = (self.pilot.kernel if self.pilot else first_kernel(engine, target, x[:, None])).preconditioned()
+        self.kernel = (self.pilot.kernel if self.pilot else first_kernel(context, target, x[:, None])).preconditioned()
         self.target = target.but(
             beta=HOT * target.beta, motion=Preconditioned.round(parametrization, target.beta.flatten())
         )
@@ -42,10 +48,10 @@ class FittedBridge(Bridge):
     def _fit(self) -> FittedReference:
         parametrization, random, global_moves = (
             self.parametrization,
-            self.engine.random,
+            self.context.random,
             self.pilot.global_moves if self.pilot else (),
         )
-        mixture = next((crossing.mixture for crossing in global_moves if isinstance(crossing, MixtureProposal)), None)
+        mixture = next((move.mixture for move in global_moves if isinstance(move, MixtureProposal)), None)
         if mixture is None:
             q = parametrization.lift(self.points, random)
             if Flip() in global_moves:
@@ -54,28 +60,30 @@ class FittedBridge(Bridge):
         mixture = mixture.mirrored() if Flip() in global_moves else mixture
         reference = FittedReference(mixture, Reference.around(self.target.manifold, self.points))
         best, most = torch.ones_like(self.target.beta.flatten()), torch.zeros_like(self.target.beta.flatten())
-        for factor in (0.85**power for power in range(12)):
+        for factor in (SHRINKING**power for power in range(MOST_SHRINKINGS)):
             # Between many walls, a Gaussian of the region's own spread is nearly all outside.
             trial = replace(reference, mixture=mixture.scaled(torch.full_like(best, factor)))
-            q, counts = trial.draw(random, self.target.problems, 1, 128)
-            inside = (counts & self.engine.evaluate(self.target, q, self.home).energy.isfinite()).to(best).mean((1, 2))
-            better = (most < 0.3) & (inside > most + 0.03 * (most > 0))
+            q, counts = trial.draw(random, self.target.problems, 1, TRIAL_DRAWS)
+            inside = (
+                (counts & smc.evaluate(self.context, self.target, q, self.home).energy.isfinite()).to(best).mean((1, 2))
+            )
+            better = (most < GOOD_SHARE) & (inside > most + REAL_GAIN * (most > 0))
             best, most = torch.where(better, factor, best), torch.where(better, inside, most)
-            if most.min() >= 0.3:
+            if most.min() >= GOOD_SHARE:
                 break
-        self.fits = bool(most.min() >= 0.15)
+        self.fits = bool(most.min() >= FAIR_SHARE)
         return replace(reference, mixture=mixture.scaled(best))
 
     def start(self, walkers: int) -> Population:
-        engine, target, kernel = self.engine, self.target, self.kernel
+        context, target, kernel = self.context, self.target, self.kernel
         assert isinstance(target.reference, FittedReference)
-        q, counts = target.reference.draw(engine.random, target.problems, ISLANDS, walkers)
+        q, counts = target.reference.draw(context.random, target.problems, ISLANDS, walkers)
         x, base = self.parametrization.lower(q)
-        counts &= target.inside(x) & torch.as_tensor(base).isfinite()
-        q = torch.where(counts.unsqueeze(-1), q, self.parametrization.lift(self.home, engine.random))
-        state = engine.evaluate(target, q, self.home)
+        counts &= target.inside(x) & torch.as_tensor(base, device=x.device).isfinite()
+        q = torch.where(counts.unsqueeze(-1), q, self.parametrization.lift(self.home, context.random))
+        state = smc.evaluate(context, target, q, self.home)
         state = state._replace(energy=torch.where(counts, state.energy, math.inf))
-        population = engine.adopt(target, kernel, state)
+        population = smc.adopt(target, kernel, state)
         centers = target.reference.mixture.centers
         population.global_moves = (
             tuple(c for c in self.pilot.global_moves if isinstance(c, RadialScaling)) if self.pilot else ()

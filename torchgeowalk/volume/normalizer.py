@@ -1,184 +1,229 @@
 """``gw.log_normalizer`` and ``gw.log_volume``."""
 
+import contextlib
 import math
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchgeowalk import checks, verdict
 from torchgeowalk.calls import Call, open_call
-from torchgeowalk.engine import Population
-from torchgeowalk.engine.population import ISLANDS
 from torchgeowalk.functions import Function
 from torchgeowalk.gradients.score import Score, log_mean_weight
-from torchgeowalk.options import Options
+from torchgeowalk.kernels import Kernel
+from torchgeowalk.options import Device, Options, Path, Space
+from torchgeowalk.runtime.context import Stop
+from torchgeowalk.runtime.fingerprint import Fingerprint
+from torchgeowalk.runtime.tensorboard import Writer
 from torchgeowalk.sampling import Estimate, Samples
-from torchgeowalk.sampling.diagnostics import mean_variance
-from torchgeowalk.sampling.ranks import combine
+from torchgeowalk.sampling.pooling import pool
 from torchgeowalk.sampling.run import Request, run
-from torchgeowalk.sampling.sample import earlier
-from torchgeowalk.volume.bridge import Bridge
+from torchgeowalk.sampling.sample import points_of, without_earlier
+from torchgeowalk.smc import ISLANDS
 from torchgeowalk.volume.closed_forms import exact_log_volume
-from torchgeowalk.volume.fitted import FittedBridge
-from torchgeowalk.volume.narrowing import NarrowingBridge
+from torchgeowalk.volume.estimator import DOMINATED, Estimator, KnownEnd, pooled
+from torchgeowalk.volume.fitted import FittedEnd
+from torchgeowalk.volume.migration import upgrade
+from torchgeowalk.volume.narrowing import NarrowEnd
 
-DEFAULT_STDERR = 0.02
+DEFAULT_STDERR, BATCH_STDERR = 0.02, 0.05  # 2% of the constant; a batch is usually summed, which averages its errors
+WARM_ESS = 1000.0  # of the pilot in a training loop, whose own steps average the noise
+MOST_KEPT_NUMBERS = 2**22  # in the draws that give the gradient
+RANK_SLACK = 1.2  # each rank aims at its share of the error, so the pooled one may miss the goal slightly
+_PIECES = "Walkers did not reach all of the target: it may have separate pieces. Measure each in its own region."
+_UNEVEN = "A few islands dominate the estimate, so its error bar cannot be trusted. Use more walkers."
 
 
-def log_volume(space: Any, *, stderr: float | None = None, **options: Unpack[Options]) -> Estimate:
-    """The log of the Riemannian volume of a manifold or region: ``log_normalizer`` of 0, with the same options.
+def log_volume(
+    space: Space,
+    *,
+    stderr: float | None = None,
+    seed: int | None = None,
+    walkers: int | None = None,
+    init: Any = None,
+    kernel: Kernel | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
+    batch: int | None = None,
+    compile: bool | str = "auto",
+    progress: bool | None = None,
+    writer: "Writer | None" = None,
+    checkpoint: Path | None = None,
+    max_seconds: float | None = None,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
+) -> Estimate:
+    """The log of the Riemannian volume of a manifold or region.
 
-    Whole manifolds, and balls where the curvature is constant, have closed forms. Giving a ``kernel`` forces the
-    estimator. The value has gradients in a ball's radius, a polytope's ``A`` and ``b``, and whatever a sublevel
-    set's function closes over. A bare oracle is held fixed.
+    Whole manifolds, and balls where the curvature is constant, have closed forms. Otherwise, or if a ``kernel`` is
+    given, it is ``gw.log_normalizer`` of 0.
 
-    >>> import torchgeowalk as gw
-    >>> octant = log_volume(gw.Polytope(gw.Sphere(3), -torch.eye(3)), seed=0)
-    >>> bool(abs(octant.value - math.log(math.pi / 2)) < 4 * octant.stderr)
-    True
+    Args:
+        space: A manifold or a region.
+        stderr: Run until the standard error is this small. By default it aims for 0.02.
+        seed, walkers, init, kernel, dtype, device, batch, compile, progress, writer, checkpoint, max_seconds,
+            process_group: As for ``gw.sample``.
+
+    Returns:
+        An ``Estimate``, whose ``value`` is a scalar, or ``(batch,)``. It has gradients in a ball's radius, a polytope's
+        ``A`` and ``b``, and whatever a sublevel set's function closes over.
+
+    Example:
+        >>> import torchgeowalk as gw
+        >>> octant = log_volume(gw.Polytope(gw.Sphere(3), -torch.eye(3)), seed=0)
+        >>> bool(abs(octant.value - math.log(math.pi / 2)) < 4 * octant.stderr)
+        True
+
+    References:
+        Del Moral, Doucet and Jasra (2006), Sequential Monte Carlo samplers.
     """
-    result = normalise("log_volume", space, None, stderr, options)[0]
+    result = normalise("log_volume", space, None, stderr, Options.among(locals())).estimate
     verdict.warn(result.doubts)
     return result
 
 
 def log_normalizer(
-    space: Any, log_prob: Function, *, stderr: float | None = None, **options: Unpack[Options]
+    space: Space,
+    log_prob: Function,
+    *,
+    stderr: float | None = None,
+    seed: int | None = None,
+    walkers: int | None = None,
+    init: Any = None,
+    kernel: Kernel | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
+    batch: int | None = None,
+    compile: bool | str = "auto",
+    progress: bool | None = None,
+    writer: "Writer | None" = None,
+    checkpoint: Path | None = None,
+    max_seconds: float | None = None,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
 ) -> Estimate:
     """The log of the integral of ``exp(log_prob)`` over a manifold or region, against the Riemannian volume.
 
-    ``stderr=`` runs until the standard error is that small; by default it aims for 0.02. The other options are those
-    of ``gw.sample``: ``seed``, ``walkers``, ``init``, ``kernel``, ``dtype``, ``device``, ``batch``, ``compile``,
-    ``progress``, ``writer``, ``checkpoint``, ``max_seconds`` and ``process_group``.
+    Gaussians are fitted to a pilot run, and islands of their exact draws are tempered to the target.
 
-    The value has gradients in whatever ``log_prob`` and the region close over. In a training loop, pass the last
-    result as ``init``, and a call costs a few moves.
+    Args:
+        space: A manifold or a region.
+        log_prob: Maps points ``(n, *shape)`` to ``(n,)``. It is never called outside the region, and may be ``-inf``.
+        stderr: Run until the standard error is this small. By default it aims for 0.02.
+        init: Points, as for ``gw.sample``; or in a training loop the last result, which lends its walkers and tuning.
+        seed, walkers, kernel, dtype, device, batch, compile, progress, writer, checkpoint, max_seconds,
+            process_group: As for ``gw.sample``.
+
+    Returns:
+        An ``Estimate``, whose ``value`` is a scalar, or ``(batch,)``. It has gradients in whatever ``log_prob`` and
+        the region close over.
+
+    Example:
+        >>> import torchgeowalk as gw
+        >>> size = log_normalizer(gw.Euclidean(2), lambda x: -0.5 * x.square().sum(-1), seed=0)
+        >>> bool(abs(size.value - math.log(2 * math.pi)) < 4 * size.stderr)
+        True
+
+    References:
+        Del Moral, Doucet and Jasra (2006), Sequential Monte Carlo samplers.
     """
     checks.function("log_prob", log_prob)
-    result = normalise("log_normalizer", space, log_prob, stderr, options)[0]
+    result = normalise("log_normalizer", space, log_prob, stderr, Options.among(locals())).estimate
     verdict.warn(result.doubts)
     return result
 
 
-def normalise(
-    name: str, space: Any, log_prob: Function | None, stderr: float | None, options: Options
-) -> tuple[Estimate, Samples | None]:
-    """The estimate, and the draws that give its gradient."""
+class Normalised(NamedTuple):
+    estimate: Estimate
+    #: What gives its gradient.
+    draws: Samples | None = None
+    fingerprint: Fingerprint | None = None
+
+
+def normalise(name: str, space: Any, log_prob: Function | None, stderr: float | None, options: Options) -> Normalised:
     stderr = None if stderr is None else checks.positive("stderr", stderr)
-    options, warm = earlier(options)
-    kernel, tracked = options.get("kernel"), torch.is_grad_enabled()
-    with open_call(name, space, log_prob, options, {"stderr": stderr}) as call:
-        target, batch = call.target, call.target.batch
+    options, warm = without_earlier(options)
+    tracked = torch.is_grad_enabled()
+    identity: dict[str, Any] = {"upgrade": upgrade, "earlier": points_of(warm), "fingerprinted": name == "Gibbs"}
+    with open_call(name, space, log_prob, options, {"stderr": stderr}, **identity) as call:
+        target, batch, ranks = call.target, call.target.batch, call.driver.ranks
         with torch.set_grad_enabled(tracked):
-            exact = exact_log_volume(target.manifold, call.region) if log_prob is None and kernel is None else None
-            if exact is not None:
-                value = exact.to(target.beta).expand((batch,) if batch else ())
-                good = verdict.converged([], batch)
-                return Estimate(
-                    value=value, stderr=0 * value.detach(), islands=ISLANDS, converged=good, evaluations=0
-                ), None
-        goal = stderr or (math.inf if warm else DEFAULT_STDERR * (2.5 if batch else 1))
-        ess = 1000.0 if goal == math.inf and not batch else None
-        request = Request(kernel, ess, warm=warm, walk=target.parametrization is None)
-        with call.engine.journal.scope("pilot"):
-            pilot = run(call, request)
+            if options.kernel is None and (exact := _closed_form(call)) is not None:
+                return Normalised(exact)
+        goal = stderr or (math.inf if warm else BATCH_STDERR if batch else DEFAULT_STDERR)
+        ess = WARM_ESS if goal == math.inf and not batch else None
+        request = Request(options.kernel, ess, warm=warm, walk=target.parametrization is None, prefix="pilot/")
+        pilot = run(call, request)
         with torch.set_grad_enabled(tracked):
             effort = Score(target, call.region, False).effort(pilot.points if batch else pilot.points[None])
-        coarse = not batch and effort / goal**2 > 2 * call.team.size * pilot.ess  # for the gradient
-        if any(call.team.gather(coarse)):
-            ess = min(effort / goal**2, 2**22 / target.manifold.size)
-            pilot = run(call, replace(request, ess=ess, warm=pilot.warm))
-        bridge = _bridge(call, pilot)
-        log_masses, doubts = _estimate(call, bridge, pilot, goal * math.sqrt(call.team.size), stderr is not None)
-        log_masses, pilot = call.team.concatenate(log_masses, -1), combine(call, pilot)
-        doubts = verdict.gathered(call.team, doubts)
-        evaluations = sum(call.team.gather(call.engine.evaluations))
-    value, error, share = _combine(log_masses)
-    value = -value if bridge.backwards else value
-    doubts += verdict.doubts(
-        (share < 0.25, "A few islands dominate the estimate, so its error bar cannot be trusted. Use more walkers."),
-        (
-            error > (stderr or math.inf) * (1.2 if call.team.size > 1 else 1),
-            f"The standard error is {error.max():.3g}, short of {stderr}.",
-        ),
-    )
-    scores, lead = pilot.scores(), () if batch else 0
-    value = value.to(target.beta.dtype) if scores is None else (value + log_mean_weight(scores)).to(target.beta.dtype)
-    return Estimate(
-        value=value[lead],
-        stderr=error.to(value.dtype)[lead],
-        islands=log_masses.shape[-1],
-        converged=pilot.converged & verdict.converged(doubts, batch),
-        doubts=pilot.doubts + verdict.messages(doubts, batch),
+        too_few = not batch and effort / goal**2 > 2 * ranks.size * pilot.ess  # for the gradient
+        if all(ranks.gather(pilot.warm is None or not pilot.warm.doubts)) and any(ranks.gather(too_few)):
+            ess = min(effort / goal**2, MOST_KEPT_NUMBERS / target.manifold.size)
+            pilot = run(call, replace(request, ess=ess, warm=pilot.warm, same_target=True, prefix=""))
+        value, error, islands, doubts = _estimate(call, pilot, goal * math.sqrt(ranks.size), stderr is not None)
+        pilot = pool(call, pilot)
+        evaluations = sum(ranks.gather(call.driver.evaluations))
+    short = error > (stderr or math.inf) * (RANK_SLACK if ranks.size > 1 else 1)
+    doubts += verdict.doubts((short, f"The standard error is {error.max():.3g}, short of {stderr}."))
+    if (scores := pilot.scores()) is not None:
+        value = value + log_mean_weight(scores)
+    lead = () if batch else 0
+    estimate = Estimate(
+        value=value.to(target.beta.dtype)[lead],
+        stderr=error.to(target.beta.dtype)[lead],
+        islands=islands,
+        converged=pilot.converged & verdict.converged(doubts, batch, value.device),
+        doubts=tuple(dict.fromkeys(pilot.doubts + verdict.messages(doubts, batch))),
         evaluations=evaluations,
         warm=pilot.warm,
-    ), pilot
-
-
-def _bridge(call: Call, pilot: Samples) -> Bridge:
-    manifold = call.target.manifold
-    parametrization = (pilot.warm.population.target if pilot.warm else call.target).parametrization
-    fitted = parametrization and FittedBridge(call.engine, call.target, pilot, parametrization)
-    narrows = not fitted or not (fitted.fits or manifold.quotient or pilot.warm is None)
-    # Estimates of Z and of 1 / Z cannot be pooled, so all ranks go the same way.
-    return NarrowingBridge(call.engine, call.target, pilot) if all(call.team.gather(narrows)) or not fitted else fitted
-
-
-def _combine(log_masses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The log of the islands' mean, its standard error, and the share of the islands that count in it."""
-    islands = log_masses.shape[-1]
-    value = log_masses.logsumexp(-1) - math.log(islands)  # the mean of the logs would be biased
-    variance = ((log_masses - value.unsqueeze(-1)).expm1().square().sum(-1) / (islands - 1)).nan_to_num(
-        math.inf, math.inf
     )
-    return value, (variance / islands).sqrt(), 1 / (1 + variance)
+    return Normalised(estimate, pilot, call.fingerprint)
 
 
-def _estimate(
-    call: Call, bridge: Bridge, pilot: Samples, goal: float, required: bool
-) -> tuple[Tensor, list[verdict.Doubt]]:
-    """The log estimates ``(problems, islands)`` of as many islands, and as large ones, as the goal needs."""
-    engine, target, journal = call.engine, call.target, call.engine.journal
-    limit = engine.work + (3600 if required else 60)
-    first = math.ceil(call.walkers / ISLANDS) if call.walkers else 8 if target.batch else 32
-    most = first if call.walkers else max(first, 2**22 // (ISLANDS * target.manifold.size * target.problems))
-    stages = journal.once("rehearsal", lambda: bridge.rehearse(max(first, 8 if target.batch else 32)))
-    rounds: list[Tensor]
-    walkers, rounds = journal.carry("rounds", lambda: (first, []))
-    whole: list[Tensor] = rounds
-    while True:
-        before = engine.work
-        with journal.scope("rounds"):
-            log_masses, population = bridge.cross(stages, walkers)
-        if engine.out_of_time:  # this round leapt over its last stages, and means little
-            rounds = whole or [log_masses.median(-1, keepdim=True).values]
-            break
-        whole = rounds = [*rounds, log_masses]
-        _, error, share = _combine(torch.cat(rounds, -1))
-        uneven = bool((share < 0.4).any())
-        growth = max(float((error / goal).nan_to_num(0).square().max()), 4 * uneven)
-        engine.compiler.spend(engine.compiler.estimate(20, population.state.position.numel()))  # the first draws
-        larger = min(most, math.ceil(walkers * min(64, 1.5 * growth * len(rounds))))
-        larger = min(larger, int(walkers * (limit - engine.work) / (engine.work - before)))
-        if growth <= 1 or engine.out_of_time or larger < walkers or (len(rounds) > 8 and uneven):
-            break
-        if larger > 2 * walkers * len(rounds):  # larger islands have weights that are more even
-            walkers, rounds = larger, []
-        journal.mark("rounds", (walkers, rounds), always=True)
-    pieces = "Walkers did not reach all of the target: it may have separate pieces. Measure each in its own region."
-    strays = not (bridge.backwards or engine.out_of_time) and _strays(pilot, population)
-    doubts = verdict.doubts((engine.out_of_time, "max_seconds ran out."), (strays, pieces))
-    return torch.cat(rounds, -1), doubts
+def _closed_form(call: Call) -> Estimate | None:
+    target, batch = call.target, call.target.batch
+    exact = exact_log_volume(target.manifold, call.region) if target.function is None else None
+    if exact is None:
+        return None
+    value = exact.to(target.beta).expand((batch,) if batch else ())
+    converged = verdict.converged([], batch, value.device)
+    return Estimate(value=value, stderr=0 * value.detach(), islands=ISLANDS, converged=converged, evaluations=0)
 
 
-def _strays(pilot: Samples, population: Population) -> Tensor:
-    """Whether the walkers that crossed the bridge differ grossly from the pilot's, in each problem."""
-    features = pilot.manifold.features
-    last = (pilot.points if pilot.batch else pilot.points[None])[:, :, -1]
-    there = features(last.to(pilot.island.device)).transpose(0, 1)
-    here = features(population.state.point[:, :, :: math.ceil(population.size[2] / 32)]).mean(2).transpose(0, 1)
-    noise = mean_variance(there, pilot.island) + here.var(0) / ISLANDS
-    gap = (here.mean(0) - there.mean(0)).square()
-    return ((gap > 64 * noise) & (gap > 0.01 * there.var(0) + 1e-10)).any(-1)
+def _estimate(call: Call, pilot: Samples, goal: float, asked: bool) -> tuple[Tensor, Tensor, int, list[verdict.Doubt]]:
+    """Over all ranks: the value and standard error of each problem, the number of islands, and the doubts."""
+    driver, end, estimator = call.driver, _known_end(call, pilot), None
+    with contextlib.suppress(Stop):
+        if end is not None:
+            estimator = Estimator(call, end, pilot, goal, asked)
+            driver.complete("estimate/backwards" if end.backwards else "estimate", estimator)
+    finished = estimator is not None and estimator.done
+    hopeless = end is None and not torch.as_tensor(pilot.converged).any()  # and its own doubts say why
+    doubts = verdict.doubts((not (finished or hopeless), verdict.OUT_OF_TIME.message))
+    none = call.target.beta.new_zeros(call.target.problems, 0, dtype=torch.float64)
+    log_masses = driver.ranks.concatenate(torch.cat([none, *(estimator.rounds if estimator else [])], -1), -1)
+    doubts = verdict.gathered(driver.ranks, doubts + verdict.doubts((bool(estimator) and estimator.strays, _PIECES)))  # type: ignore[union-attr]
+    backwards = any(driver.ranks.gather(end is not None and end.backwards))
+    if not log_masses.numel():
+        return none.sum(-1), none.sum(-1) + math.inf, 0, doubts
+    value, error, share = pooled(log_masses)
+    doubts += verdict.doubts((share < DOMINATED, _UNEVEN))
+    return -value if backwards else value, error, log_masses.shape[-1], doubts
+
+
+def _known_end(call: Call, pilot: Samples) -> KnownEnd | None:
+    """``None`` if the time is up, or the draws are too far gone to fit anything to."""
+    driver, target = call.driver, call.target
+    parametrization = (pilot.warm.population.target if pilot.warm else target).parametrization
+    usable = bool(target.batch) or pilot.warm is None or pilot.warm.probes is not None or not pilot.warm.doubts
+    fitted = None
+    with contextlib.suppress(Stop):
+        driver.count(0)
+        fitted = FittedEnd(driver, target, pilot, parametrization) if parametrization and usable else None
+    narrows = not fitted or not (fitted.fits or target.manifold.quotient or pilot.warm is None)
+    # Estimates of Z and of 1 / Z cannot be pooled, so all ranks go the same way.
+    if not all(driver.ranks.gather(narrows)):
+        return fitted
+    with contextlib.suppress(Stop):
+        return NarrowEnd(driver, target, pilot.warm) if usable and pilot.warm is not None else None
+    return None

@@ -31,13 +31,18 @@ class Population:
     log_mass: Tensor | float = 0.0
     #: Kernels that cross between modes. They take their turn every few steps.
     global_moves: tuple[Kernel, ...] = ()
-    #: Positions ``(1, k, size)`` of known modes. The shape is learned from each walker's offset from the nearest.
+    #: Positions ``(1, k, size)`` of known modes. The preconditioner is learned from each walker's offset from the nearest.
     centers: Tensor | None = None
 
     @property
     def has_heavy_tails(self) -> bool:
         """If so, variances may be infinite, and say nothing of mixing."""
-        return any(isinstance(crossing, RadialScaling) for crossing in self.global_moves)
+        return any(isinstance(move, RadialScaling) for move in self.global_moves)
+
+    @property
+    def walkers(self) -> int:
+        """Of one problem, in all its islands."""
+        return self.size[1] * self.size[2]
 
     @property
     def size(self) -> torch.Size:
@@ -48,7 +53,7 @@ def take(field: Tensor, index: Tensor) -> Tensor:
     """The walkers ``index (problems, islands, k)`` of each island."""
     problems, islands, walkers = field.shape[:3]
     first = walkers * torch.arange(problems * islands, device=index.device).view(problems, islands, 1)
-    return field.flatten(0, 2).index_select(0, (first + index).flatten()).unflatten(0, index.shape)
+    return torch.unflatten(field.flatten(0, 2).index_select(0, (first + index).flatten()), 0, index.shape)
 
 
 def resample(state: State, log_weights: Tensor, uniform: Tensor) -> State:

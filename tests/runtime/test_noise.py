@@ -4,9 +4,9 @@ import pytest
 import scipy.stats
 import torch
 
-from torchgeowalk.engine.noise import CompiledNoise, threefry
 from torchgeowalk.kernels.base import eager
 from torchgeowalk.randomness import Randomness
+from torchgeowalk.runtime.noise import CompiledNoise, threefry
 
 
 def words(*values):
