@@ -5,6 +5,7 @@ import math
 import numpy
 import pymanopt.manifolds as peer
 import pytest
+import scipy.stats
 import torch
 from manifolds.table import both_dtypes, build
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -280,3 +281,25 @@ def test_product_packs_as_geoopt_does():
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def distortion(manifold, x):
+    error = x * (0.5 * torch.finfo(x.dtype).eps) * randomness(x.dtype).normal(*x.shape)
+    return manifold.distortion(x, error).nan_to_num(1).clamp_max(1).mean()
+
+
+def test_a_subclass_that_clips_far_from_its_start_is_distorted_there():
+    ball = gw.from_geoopt(type("Mine", (geoopt.PoincareBall,), {})(), (3, 2))
+    rays = torch.nn.functional.normalize(randomness(torch.float32).normal(200, 3, 2), dim=-1)
+    assert distortion(ball, math.tanh(1) * rays) < 1e-3 and distortion(ball, math.tanh(3.1) * rays) > 0.1
+
+
+@pytest.mark.parametrize(("freedom", "cut"), [(0.3, True), (3, False)])
+def test_spd_is_distorted_where_its_limits_cut_a_law_off(freedom, cut):
+    """Wishart laws by Bartlett's decomposition. The first has an eighth of its mass beyond the reach of float32."""
+    spd, random = gw.SPD(2), randomness(torch.float32)
+    last = torch.as_tensor(scipy.stats.chi.ppf((numpy.arange(1000) + 0.5) / 1000, freedom), dtype=torch.float32)
+    root = torch.stack([random.normal(1000, 2).norm(dim=-1), 0 * last, random.normal(1000), last], -1).view(-1, 2, 2)
+    x = spd.walk(root @ root.mT, torch.zeros(3))[0]
+    x = x[x.isfinite().all((-1, -2))]
+    assert (len(x) < 950) == cut and (distortion(spd, x) > 0.1 if cut else distortion(spd, x) < 0.01)

@@ -252,14 +252,31 @@ class Manifold(geoopt.Manifold):
         """How long ``flow`` follows each ``v``, with axes to broadcast against it."""
         return (self.inner(x, v, keepdim=True) / self.reach**2).clamp_min(1).rsqrt()
 
+    @property
+    def unrestricted(self) -> bool:
+        """Whether ``expmap`` and ``retr`` take a step of any length, at a fixed cost and with no correction."""
+        return self.exact and self.reach == math.inf
+
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The end of the geodesic with velocity ``gaussian(x, c)``, and the change of measure on the way."""
-        y, _, log_jacobian = self.flow(x, self.gaussian(x, c))
+        """The paper's step, ``expmap(x, gaussian(x, c))``, and the change of measure. It stops where ``flow`` does."""
+        v = self.gaussian(x, c)
+        if self.unrestricted:
+            return self.expmap(x, v), 0.0
+        y, _, log_jacobian = self.flow(x, v)
         return y, log_jacobian
 
     def retract(self, x: Tensor, c: Tensor) -> Tensor:
-        """The end of ``walk``, to first order in ``c``. Minimising needs no more, so override it if that is cheaper."""
-        return self.walk(x, c)[0]
+        """A minimiser's step, ``retr(x, gaussian(x, c))``. It need agree with ``walk`` only to first order in ``c``."""
+        return self.retr(x, self.gaussian(x, c)) if self.unrestricted else self.walk(x, c)[0]
+
+    def distortion(self, x: Tensor, error: Tensor) -> Tensor:
+        """How much the dtype distorts the geometry at walkers ``(..., n, *shape)``: 1 or more is entirely.
+
+        ``error`` is a random change of ``x``, of the size of its rounding.
+        """
+        if self.curvature is None or self.curvature[0] >= 0:
+            return torch.zeros_like(self.flatten(x)[..., 0])
+        return self.norm(x, self.projx(x + error) - x) * math.sqrt(-self.curvature[0])
 
     def interpolate(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor | None:
         """The points at the fractions ``t`` of a short path from ``x`` to ``y``, which is a geodesic if one is known.

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks
+from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 
@@ -10,7 +11,7 @@ _FLOOR = 1e-12  # geoopt's least entry
 _RIDGE = 16  # times eps: keeps the tangent projection regular at a permutation
 
 
-class Birkhoff(Manifold):
+class Birkhoff(Manifold, geoopt.BirkhoffPolytope):
     """Doubly stochastic ``(n, n)`` with the metric and the retraction of ``geoopt.BirkhoffPolytope``. For minimising.
 
     Minima tend to lie at permutations, where geoopt's tangent projection is singular and its Sinkhorn iteration stops

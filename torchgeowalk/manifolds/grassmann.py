@@ -8,7 +8,7 @@ from torchgeowalk.manifolds import linalg, spectral
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.momentum import FrameMomentum, Momentum
 from torchgeowalk.manifolds.parametrization import Parametrization
-from torchgeowalk.manifolds.stiefel import frame_geodesic, frame_retract, frame_walk
+from torchgeowalk.manifolds.stiefel import frame_geodesic, frame_step, frame_walk
 from torchgeowalk.manifolds.subspace_parametrization import SubspaceParametrization
 
 MIXING_STEP = 1.3  # in each principal angle: a step that leaves a subspace near uniform
@@ -51,7 +51,7 @@ class Grassmann(Manifold):
         return frame_walk(self, x, c, turns=False), 0.0
 
     def retract(self, x: Tensor, c: Tensor) -> Tensor:
-        return frame_retract(self, x, c)
+        return linalg.orthonormalize(x + frame_step(self, x, c))
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         sines, cosines = torch.linalg.svdvals(self.proju(x, y - x)), torch.linalg.svdvals(x.mT @ y)

@@ -95,6 +95,9 @@ class MatrixGroup(Manifold):
             c = linalg.shorten(c, self.reach)
         return self.translate(x, self.hat(c), self.reach), 0.0
 
+    def retract(self, x: Tensor, c: Tensor) -> Tensor:
+        return self.walk(x, c)[0]
+
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         # The singular values are 2 sin and 2 cos of half of each eigenangle of xᴴy.
         angles = 2 * torch.atan2(torch.linalg.svdvals(x - y), torch.linalg.svdvals(x + y).flip(-1))

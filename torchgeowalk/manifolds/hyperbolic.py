@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks
+from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.parametrization import FreeParametrization, Parametrization
@@ -26,7 +27,7 @@ def _half_chord(x: Tensor, y: Tensor) -> Tensor:
     return (x[..., 1:] / a - y[..., 1:] / b) * (0.5 * (a * b).sqrt())
 
 
-class Hyperbolic(Manifold):
+class Hyperbolic(Manifold, geoopt.Lorentz):
     """The hyperboloid ``(n,)``, time first, so that ``Hyperbolic(3)`` is H².
 
     Points are those of ``geoopt.Lorentz()``. Its formulas subtract terms of size exp(2r) at radius r, and fail near
@@ -36,13 +37,20 @@ class Hyperbolic(Manifold):
     has_distance = has_reference = True
     log_volume = injectivity_radius = math.inf
     reach = 4.0  # going out and coming back magnifies rounding by exp(2 * length)
+    norm, dist2 = geoopt.Manifold.norm, geoopt.Manifold.dist2  # not Lorentz's, which cancel far out
+    transp_follow_expmap, __scaling__ = geoopt.Manifold.transp_follow_expmap, geoopt.Manifold.__scaling__
 
     def __init__(self, n: int) -> None:
-        super().__init__()
+        geoopt.Manifold.__init__(self)  # Lorentz would make k a parameter, which would tie runs to its dtype and device
         n = checks.count("n, the length of a point,", n, 2)
         self.shape, self.dim = (n,), n - 1
         self.curvature = (-1.0, -1.0) if n > 2 else (0.0, 0.0)
         self.longest_step = 3 / math.sqrt(self.dim)
+
+    @property
+    def k(self) -> Tensor:
+        """For the methods that are inherited, such as ``expmap0``."""
+        return torch.ones((), device="cpu")
 
     @property
     def noise_size(self) -> int:

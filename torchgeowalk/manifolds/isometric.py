@@ -164,7 +164,7 @@ class Isometric(Manifold):
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
         chart, scale = self._isometry(x)
         other = None if v is None else chart.push_up(x, v)
-        return scale**2 * self.base.inner(chart.up(x), chart.push_up(x, u), other, keepdim=keepdim)
+        return self._kept(scale**2 * self.base.inner(chart.up(x), chart.push_up(x, u), other), keepdim)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         return self.gaussian(x, self.components(x, u))
@@ -206,9 +206,13 @@ class Isometric(Manifold):
         path = self.base.interpolate(self._up(x), self._up(y), t)
         return None if path is None else self._down(path)
 
+    def distortion(self, x: Tensor, error: Tensor) -> Tensor:
+        y = self._up(x)
+        return self.base.distortion(y, self._up(x + error) - y)
+
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         chart, scale = self._isometry(x)
-        return scale * self.base.dist(chart.up(x), chart.up(y), keepdim=keepdim)
+        return self._kept(scale * self.base.dist(chart.up(x), chart.up(y)), keepdim)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         chart = self._isometry(x)[0]

@@ -61,6 +61,9 @@ class Power(Composite):
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         return self.base.retr(x, u)
 
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return self.base.retr_transp(x, u, v)
+
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         return self.base.logmap(x, y)
 
@@ -98,6 +101,9 @@ class Power(Composite):
 
     def interpolate(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor | None:
         return self.base.interpolate(x, y, t.unsqueeze(-1))
+
+    def distortion(self, x: Tensor, error: Tensor) -> Tensor:
+        return self.base.distortion(x.movedim(-self.ndim, 0), error.movedim(-self.ndim, 0)).amax(0)
 
     def uniform(self, z: Tensor) -> Tensor:
         return self.base.uniform(self._split(z))

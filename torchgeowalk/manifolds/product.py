@@ -1,18 +1,38 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchgeowalk import checks
+from torchgeowalk._geoopt import geoopt
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.composite import Composite, check_factors
+from torchgeowalk.manifolds.isometric import Coordinates, Isometric
 from torchgeowalk.manifolds.parametrization import Parametrization, Pull
 from torchgeowalk.randomness import Randomness
 
 
-class Product(Composite):
+class _RealPairs(Coordinates):
+    """A complex manifold's points as real vectors, which is all that geoopt's product can hold."""
+
+    def __init__(self, manifold: Manifold) -> None:
+        self.up, self.down = manifold.unflatten, manifold.flatten  # type: ignore[method-assign, assignment]
+
+    def pull(self, y: Tensor, gradient: Tensor) -> Tensor:
+        return self.up(gradient)
+
+
+def _real(part: Manifold) -> Manifold:
+    if not part.is_complex:
+        return part
+    view = Isometric(repr(part), part, (part.size,), _RealPairs(part), 1.0, part)
+    view.is_complex = False
+    return view
+
+
+class Product(geoopt.ProductManifold, Composite):
     """One point of each factor, in one flat real tensor laid out as in ``geoopt.ProductManifold``.
 
     A complex factor is stored as pairs of real and imaginary parts; ``unpack`` gives it back as complex.
@@ -24,14 +44,18 @@ class Product(Composite):
     (torch.Size([3, 3]), torch.Size([3]))
     """
 
+    name = "Product"
+    random, origin, _check_shape = Manifold.random, Manifold.origin, Manifold._check_shape
+    dist2 = geoopt.Manifold.dist2
+
     def __init__(self, *manifolds: Manifold) -> None:
-        super().__init__()
         if not manifolds:
             raise ValueError("Product needs at least one manifold.")
         check_factors(*manifolds)
+        super().__init__(*[(view, view.shape) for view in map(_real, manifolds)])
+        self.name = type(self).__name__
         self._combine(manifolds, 1)
         self.flat = all(part.flat for part in manifolds)
-        self.manifolds = torch.nn.ModuleList(manifolds)
         self.sizes = [part.size for part in manifolds]
         self.shape = (sum(self.sizes),)
 
@@ -82,25 +106,7 @@ class Product(Composite):
         return self._join([part.accept(name, point) for part, point in zip(self.parts, self.unpack(x), strict=True)])
 
     def projx(self, x: Tensor) -> Tensor:
-        return self._join(self._each("projx", x))
-
-    def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._join(self._each("proju", x, u))
-
-    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._join(self._each("egrad2rgrad", x, u))
-
-    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._join(self._each("expmap", x, u))
-
-    def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._join(self._each("retr", x, u))
-
-    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._join(self._each("logmap", x, y))
-
-    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return self._join(self._each("transp", x, y, v))
+        return self._join(self._each("projx", x))  # geoopt's takes a view, which fails on a transposed factor
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
         return self._kept(torch.stack(self._each("inner", x, u, u if v is None else v)).sum(0), keepdim)
@@ -130,15 +136,22 @@ class Product(Composite):
         return self._join(points), self._join(velocities), sum(log_jacobians)
 
     def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
+        if self.unrestricted:
+            return super().walk(x, c)
         points, log_jacobians = zip(*self._each("walk", x, extra=c.split(self.noise_sizes, -1)), strict=True)
         return self._join(points), sum(log_jacobians)
 
     def retract(self, x: Tensor, c: Tensor) -> Tensor:
+        if self.unrestricted:
+            return super().retract(x, c)
         return self._join(self._each("retract", x, extra=c.split(self.noise_sizes, -1)))
 
     def interpolate(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor | None:
         points = self._each("interpolate", x, y, extra=[t] * len(self.parts))
         return None if any(point is None for point in points) else self._join(points)
+
+    def distortion(self, x: Tensor, error: Tensor) -> Tensor:
+        return torch.stack(self._each("distortion", x, error)).amax(0)
 
     def uniform(self, z: Tensor) -> Tensor:
         return self._join(self._each("uniform", extra=z.split(self.uniform_sizes, -1)))
@@ -168,85 +181,57 @@ class Product(Composite):
 
 
 class _ProductParametrization(Parametrization):
-    def __init__(self, product: Product, parametrizations: list[Parametrization]) -> None:
-        self.sizes, self.dims = (
-            [parametrization.size for parametrization in parametrizations],
-            [parametrization.dim for parametrization in parametrizations],
-        )
+    """Preferred even where a factor's is not, since units differ from factor to factor."""
+
+    def __init__(self, product: Product, parts: list[Parametrization]) -> None:
+        self.product, self.parts = product, parts
+        self.sizes = [part.size for part in parts]
+        self.dims = [part.dim for part in parts]
+        self.variant = tuple(part.variant for part in parts)
         super().__init__(product, sum(self.sizes), sum(self.dims))
-        self.product, self.parametrizations = (
-            product,
-            parametrizations,
-        )  # preferred even where a factor's is not: units differ by factor
-        self.variant = tuple(parametrization.variant for parametrization in parametrizations)
 
     @property
     def unbounded(self) -> list[bool]:
-        return [flag for parametrization in self.parametrizations for flag in parametrization.unbounded]
+        return [flag for part in self.parts for flag in part.unbounded]
 
-    def _shares(self, *tensors: tuple[Tensor, list[int]]) -> Iterator[Any]:
-        return zip(self.parametrizations, *[tensor.split(sizes, -1) for tensor, sizes in tensors], strict=True)
+    def _each(self, method: str, *shares: Sequence[Any]) -> list[Any]:
+        return [getattr(part, method)(*row) for part, *row in zip(self.parts, *shares, strict=True)]
 
     def lift(self, x: Tensor, random: Randomness) -> Tensor:
-        points = self.product.unpack(x)
-        return torch.cat(
-            [
-                parametrization.lift(point, random)
-                for parametrization, point in zip(self.parametrizations, points, strict=True)
-            ],
-            -1,
-        )
+        return torch.cat(self._each("lift", self.product.unpack(x), [random] * len(self.parts)), -1)
 
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
-        points, energies = zip(
-            *[parametrization.lower(part) for parametrization, part in self._shares((q, self.sizes))], strict=True
-        )
+        points, energies = zip(*self._each("lower", q.split(self.sizes, -1)), strict=True)
         return self.product._join(points), sum(energies)
 
     def linearize(self, q: Tensor) -> tuple[Tensor, Tensor | float, Pull]:
-        parts = [parametrization.linearize(part) for parametrization, part in self._shares((q, self.sizes))]
+        points, energies, pulls = zip(*self._each("linearize", q.split(self.sizes, -1)), strict=True)
 
         def pull(slope: Tensor) -> Tensor:
-            return torch.cat([part[2](own) for part, own in zip(parts, self.product.unpack(slope), strict=True)], -1)
+            return torch.cat([own(part) for own, part in zip(pulls, self.product.unpack(slope), strict=True)], -1)
 
-        return self.product._join([part[0] for part in parts]), sum(part[1] for part in parts), pull
+        return self.product._join(points), sum(energies), pull
 
     def best_variant(self, x: Tensor, single: bool) -> Any:
-        points = self.product.unpack(x)
-        return tuple(
-            parametrization.best_variant(point, single)
-            for parametrization, point in zip(self.parametrizations, points, strict=True)
-        )
+        return tuple(self._each("best_variant", self.product.unpack(x), [single] * len(self.parts)))
 
     def with_variant(self, variant: Any) -> Parametrization:
-        return _ProductParametrization(
-            self.product,
-            [
-                parametrization.with_variant(own)
-                for parametrization, own in zip(self.parametrizations, variant, strict=True)
-            ],
-        )
+        return _ProductParametrization(self.product, self._each("with_variant", variant))
 
     def move(self, q: Tensor, c: Tensor) -> Tensor:
-        return torch.cat(
-            [parametrization.move(a, b) for parametrization, a, b in self._shares((q, self.sizes), (c, self.dims))], -1
-        )
+        return torch.cat(self._each("move", q.split(self.sizes, -1), c.split(self.dims, -1)), -1)
 
     def glide(self, q: Tensor, c: Tensor) -> Tensor:
-        return torch.cat(
-            [parametrization.glide(a, b) for parametrization, a, b in self._shares((q, self.sizes), (c, self.dims))], -1
-        )
+        return torch.cat(self._each("glide", q.split(self.sizes, -1), c.split(self.dims, -1)), -1)
 
     def offset(self, start: Tensor, q: Tensor) -> Tensor:
-        shares = self._shares((start, self.sizes), (q, self.sizes))
-        return torch.cat([parametrization.offset(a, b) for parametrization, a, b in shares], -1)
+        return torch.cat(self._each("offset", start.split(self.sizes, -1), q.split(self.sizes, -1)), -1)
 
     def log_jacobian(self, c: Tensor) -> Tensor | float:
-        return sum(parametrization.log_jacobian(part) for parametrization, part in self._shares((c, self.dims)))
+        return sum(self._each("log_jacobian", c.split(self.dims, -1)))
 
     def components(self, q: Tensor, gradient: Tensor) -> Tensor:
-        shares = self._shares((q, self.sizes), (gradient, self.sizes))
-        return torch.cat([parametrization.components(a, b) for parametrization, a, b in shares], -1)
+        return torch.cat(self._each("components", q.split(self.sizes, -1), gradient.split(self.sizes, -1)), -1)
 
     def center(self, q: Tensor) -> Tensor:
-        return torch.cat([parametrization.center(part) for parametrization, part in self._shares((q, self.sizes))], -1)
+        return torch.cat(self._each("center", q.split(self.sizes, -1)), -1)

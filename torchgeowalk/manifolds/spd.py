@@ -21,14 +21,21 @@ def _symmetric(a: Tensor) -> Tensor:
     return 0.5 * (a + a.mT)
 
 
+def _limits(x: Tensor) -> tuple[float, float]:
+    """The least eigenvalue of the correlation matrix that rounding cannot take to 0, and the largest log variance."""
+    n, limits = x.shape[-1], torch.finfo(x.dtype)
+    return 4 * min(n, 4 * math.sqrt(n)) * limits.eps, 0.5 * math.log(limits.max)  # many errors add as a random walk
+
+
+def _log_size(x: Tensor) -> Tensor:
+    return x.diagonal(dim1=-2, dim2=-1).log().abs().amax(-1)
+
+
 def _resolved(x: Tensor) -> Tensor:
     """``x``, and NaN where rounding could make it singular, so that no function is called there. Units cancel."""
-    limits, plain = torch.finfo(x.dtype), x.detach()
-    n = x.shape[-1]
-    margin = 4 * min(n, 4 * math.sqrt(n)) * limits.eps * linalg.eye(x)  # many rounding errors add as a random walk
-    definite = torch.linalg.cholesky_ex(plain - margin * plain)[1] == 0
-    in_range = plain.diagonal(dim1=-2, dim2=-1).log().abs().amax(-1) < 0.5 * math.log(limits.max)
-    return torch.where((definite & in_range)[..., None, None], x, math.nan)
+    least, largest = _limits(x)
+    definite = torch.linalg.cholesky_ex(x.detach() * (1 - least * linalg.eye(x)))[1] == 0
+    return torch.where((definite & (_log_size(x.detach()) < largest))[..., None, None], x, math.nan)
 
 
 class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
@@ -41,7 +48,7 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
     name = "SPD"
     has_distance = has_reference = True
     log_volume = injectivity_radius = math.inf
-    expmap, retr, _check_shape = Manifold.expmap, Manifold.retr, Manifold._check_shape
+    expmap, _check_shape = Manifold.expmap, Manifold._check_shape
     random, origin = Manifold.random, Manifold.origin
 
     def __init__(self, n: int) -> None:
@@ -119,6 +126,14 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
         a = self._hat(0.5 * linalg.shorten(c, self.reach))
         root = factor + linalg.matmul(factor, linalg.expm1(a, self.reach / 2))
         return _resolved(_symmetric(linalg.matmul(root, root.mT))), 0.0
+
+    def distortion(self, x: Tensor, error: Tensor) -> Tensor:
+        """Also 1 within two of the walkers' standard deviations of the limits, beyond which their law is cut off."""
+        least, largest = _limits(x)
+        units = x.diagonal(dim1=-2, dim2=-1).rsqrt()
+        lowest = torch.linalg.eigvalsh((x * units.unsqueeze(-1) * units.unsqueeze(-2)).nan_to_num(0, 0, 0))[..., 0]
+        room = torch.stack([(lowest / least).clamp_min(1).log(), largest - _log_size(x)])
+        return super().distortion(x, error) + (room < 2 * room.std(-1, correction=0, keepdim=True)).any(0)
 
     def dist(self, x: Tensor, y: Tensor, keepdim: bool = False) -> Tensor:
         # Its singular values are 2 sinh(log(λ) / 2) for the eigenvalues λ of x⁻¹y, which keeps digits near and far.

@@ -10,6 +10,8 @@ from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.frame_parametrization import FrameParametrization
 from torchgeowalk.manifolds.parametrization import Parametrization
 
+_CHI_OFFSET = 1.7  # n less this is about the median of a tangent Gaussian's squared length
+
 
 def great_circle(x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     speed = linalg.norm(v)
@@ -43,7 +45,7 @@ class Sphere(geoopt.Sphere, Manifold):
 
     antipodal = has_distance = True
     injectivity_radius = math.pi
-    expmap, random, _check_shape = Manifold.expmap, Manifold.random, Manifold._check_shape
+    random, _check_shape = Manifold.random, Manifold._check_shape
 
     def __init__(self, n: int) -> None:
         super().__init__()
@@ -51,23 +53,17 @@ class Sphere(geoopt.Sphere, Manifold):
         self.shape, self.dim = (n,), n - 1
         self.log_volume = linalg.log_sphere_area(n)
         self.curvature = (1.0, 1.0) if n > 2 else (0.0, 0.0)
-        self.longest_step = math.pi / 2 / math.sqrt(max(n - 1.7, 0.5))
+        self.longest_step = math.pi / 2 / math.sqrt(max(n - _CHI_OFFSET, 0.5))
 
     def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
         return great_circle(x, v)
 
-    def walk(self, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor | float]:
-        # The great circle again, with the projection folded in and no velocity: half the passes over memory.
-        along = (x * c).sum(-1, keepdim=True)
-        v = torch.addcmul(c, x, along, value=-1)
-        speed = linalg.norm(v)
-        half = (0.5 * speed).tan()  # cos : sin is 1 - half² : 2 half, and the norm is restored anyway
-        y = torch.addcmul(x * (1 - half * half), v, 2 * half / speed)
-        return y / linalg.norm(y), 0.0
-
-    def retract(self, x: Tensor, c: Tensor) -> Tensor:
-        y = torch.addcmul(x + c, x, linalg.dot(x, c), value=-1)
-        return y * linalg.dot(y, y).rsqrt()
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        """geoopt's, guarded against the drift of the norm, and against its derivative at ``u = 0``, which is NaN."""
+        if not u.requires_grad:
+            return self.projx(super().expmap(x, u))
+        still = linalg.dot(u, u) < linalg.TINY
+        return self.projx(torch.where(still, x + u, super().expmap(x, torch.where(still, 1, u))))
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self._kept(angle(x, y), keepdim)

@@ -50,8 +50,9 @@ def frame_walk(manifold: Manifold, x: Tensor, c: Tensor, turns: bool) -> Tensor:
     return linalg.reorthonormalize(x + _combine(x, v, _frame_change(x, v, manifold.reach, turns, x.shape[-1])))
 
 
-def frame_retract(manifold: Manifold, x: Tensor, c: Tensor) -> Tensor:
-    return linalg.orthonormalize(x + manifold.gaussian(x, linalg.shorten(c, 4.0)))
+def frame_step(manifold: Manifold, x: Tensor, c: Tensor) -> Tensor:
+    """A tangent vector short enough that ``x`` plus it is well conditioned."""
+    return manifold.gaussian(x, linalg.shorten(c, 4.0))
 
 
 class Stiefel(geoopt.EuclideanStiefel, Manifold):
@@ -87,7 +88,12 @@ class Stiefel(geoopt.EuclideanStiefel, Manifold):
         return frame_walk(self, x, c, turns=True), 0.0
 
     def retract(self, x: Tensor, c: Tensor) -> Tensor:
-        return frame_retract(self, x, c)
+        v = frame_step(self, x, c)
+        return self.retr(x, v) if linalg.on_host(x) else linalg.orthonormalize(x + v)  # the same Q, in one batch
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """geoopt's, which edits its QR factor in place, and so has no gradient: for one, the same map written anew."""
+        return linalg.qr(x + u)[0] if x.requires_grad or u.requires_grad else super().retr(x, u)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self._kept(angle(x[..., 0], y[..., 0]), keepdim) if self.has_distance else Manifold.dist(self, x, y)

@@ -193,6 +193,13 @@ class Wrapped(Manifold):
             return self._retract(x, v), 0.0
         return self.projx(self.expmap(x, self.time_in_reach(x, v) * v)), 0.0
 
+    def distortion(self, x: Tensor, error: Tensor) -> Tensor:
+        """The error in a geodesic's speed. An ``expmap`` that passed near the start may clip where the walkers are."""
+        if self.cannot_sample:
+            return super().distortion(x, error)
+        y, w = self.geodesic(x, defects.unit_vectors(self, x, self.flatten(error).sign()), 1.0)
+        return (self.norm(y, w) - 1).abs()
+
     def base_point(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         start = self.cast(self.start, dtype, device)
         return self.projx(start).detach() if self.learnable() else start
