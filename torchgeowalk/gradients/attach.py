@@ -1,43 +1,80 @@
 """Terms that add a gradient, or an error, to a result without changing its value."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from torchgeowalk.manifolds import Chart, LevelSet, Manifold
+from torchgeowalk.gradients.trace import Trace, traced
+from torchgeowalk.manifolds import Manifold
+from torchgeowalk.regions import Region
 
 FIXED_MANIFOLD = (
-    "The manifold's own constraint or metric depends on a tensor that requires gradients, and that term is not "
-    "computed. Detach it there, or change coordinates so that the parameter is in the function or the region."
+    "The manifold's own curvature, constraint or metric depends on a tensor that requires gradients, and that term is "
+    "not computed. Detach it there, or change coordinates so that the parameter is in the function or the region."
+)
+ESCAPED = (
+    "{} depends on a tensor that requires gradients through .item(), float(), torch.tensor() or NumPy, which autograd "
+    "cannot follow. Use torch's operations on it, or to hold it fixed, convert it outside the function."
+)
+_ORACLE = (
+    "The region's oracle depends on a tensor that requires gradients, but a bool has no derivative. Describe that "
+    "wall with gw.Sublevel, or to hold it fixed, detach the tensor."
 )
 
 
-class _Watcher(TorchFunctionMode):
-    seen = False
+class Dependence(NamedTuple):
+    """How a space depends on tensors that require gradients."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves((args, kwargs)))
-        return function(*args, **(kwargs or {}))
+    sources: list[Tensor]
+    #: The parts of the region whose levels depend on them.
+    moving: list[Region]
+    #: Why that dependence cannot be differentiated, if it cannot.
+    obstacle: str | None
+
+
+def dependence(manifold: Manifold, region: Region | None, x: Tensor) -> Dependence:
+    """From a few points ``(problems, n, *shape)``. ``region`` must carry the gradients of its tensors."""
+    sources, moving = list(manifold.learnable()), []
+    obstacle = FIXED_MANIFOLD if sources else None
+    for part in parts(region):
+        if part.has_levels:
+            _, trace, escapes = traced(lambda part=part: part.levels(x))  # type: ignore[misc]
+            sources += trace.sources
+            moving += [part] if trace.sources else []
+            obstacle = obstacle or (ESCAPED.format("The region") if escapes else None)
+        if part.has_oracle:
+            trace = Trace()
+            trace.run(lambda part=part: part.oracle(x))  # type: ignore[misc]
+            if trace.switches or trace.escaped:
+                sources += trace.sources
+                obstacle = obstacle or _ORACLE
+    return Dependence(sources, moving, obstacle)
+
+
+def parts(region: Region | None) -> list[Region]:
+    """The regions of which this one is the intersection."""
+    return [] if region is None else getattr(region, "parts", [region])
 
 
 def wants_gradient(compute: Callable[[], Tensor]) -> bool:
     """Whether gradients are on and ``compute`` touches a tensor that requires them, if only to compare with it."""
     if not torch.is_grad_enabled():
         return False
-    with _Watcher() as watcher:
-        result = compute()
-    return watcher.seen or result.requires_grad
+    trace = Trace()
+    trace.run(compute)
+    return bool(trace.sources)
 
 
 def manifold_moves(manifold: Manifold, like: Tensor) -> bool:
-    """Whether gradients are on, and some factor is defined by a function that has them."""
-    defined = [part for part in manifold.modules() if isinstance(part, Chart | LevelSet)]
-    return any(wants_gradient(functools.partial(part.function, like.new_ones(2, *part.shape))) for part in defined)
+    """Whether gradients are on, and the manifold depends on a tensor that requires them."""
+    return torch.is_grad_enabled() and bool(manifold.learnable())
+
+
+def zeroed(surrogate: Tensor) -> Tensor:
+    """Zero, with the gradient of ``surrogate``."""
+    return surrogate - surrogate.detach()
 
 
 def first_order(surrogate: Tensor, subject: str) -> Tensor:
@@ -53,17 +90,21 @@ def first_order(surrogate: Tensor, subject: str) -> Tensor:
     return zero
 
 
-def zeroed(surrogate: Tensor) -> Tensor:
-    """Zero, with the gradient of ``surrogate``."""
-    return surrogate - surrogate.detach()
+def refusal(like: Tensor, reason: str, sources: Sequence[Tensor] = ()) -> Tensor:
+    """Zero, with a backward that raises. A gradient that silently lacked a term would be a wrong result.
+
+    ``torch.autograd.grad`` visits only what leads to its inputs, so ``sources`` must hold the tensors whose term is
+    missing.
+    """
+    return _Refusal.apply(reason, like.new_zeros((), requires_grad=True), *sources)
 
 
-def refusal(like: Tensor, reason: str) -> Tensor:
-    """Zero, with a backward that raises. A gradient that silently lacked a term would be a wrong result."""
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, reason: str, zero: Tensor, *sources: Tensor) -> Tensor:
+        context.reason = reason
+        return zero.clone()
 
-    def refuse(gradient: Tensor) -> None:
-        raise ValueError(reason)
-
-    zero = like.new_zeros((), requires_grad=True)
-    zero.register_hook(refuse)
-    return zero
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        raise ValueError(context.reason)

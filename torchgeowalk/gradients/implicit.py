@@ -1,5 +1,6 @@
 """Gradients of a minimum: of its value by the envelope theorem, and of its point by implicit differentiation."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,13 +8,19 @@ import scipy.optimize
 import torch
 from torch import Tensor
 
-from torchgeowalk.gradients.attach import FIXED_MANIFOLD, first_order, manifold_moves, refusal, zeroed
+from torchgeowalk.gradients.attach import ESCAPED, dependence, first_order, refusal, zeroed
+from torchgeowalk.gradients.trace import Trace, depends_on_escapes
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.target import Target
 
 #: How many points ``attach`` evaluates for each problem.
 EVALUATIONS = 5
+
+_REACH = 1e-3  # of a long step: the least distance at which the slope is probed
+_NEAR_WALL = 0.1  # of that distance: a wall so near may hold the minimum
+_SMALL_SLOPE = 0.2  # of its change over that distance: a slope so small counts as zero
+_IMBALANCE = 0.02  # the share of a slope that walls, or of a cotangent that curvature, may leave unexplained
 
 _ROUGH = (
     "The minimum has no gradient here: the objective's slope does not vanish at it, nor balance a wall. It lies at a "
@@ -27,15 +34,30 @@ _LOOSE = (
 )
 
 
+def parameters(target: Target, x: Tensor) -> list[Tensor]:
+    """The tensors that require gradients, and that the target uses at ``x (problems, n, *shape)``. One evaluation."""
+    trace = Trace()
+    trace.run(lambda: target.values(x))
+    return trace.sources + dependence(target.manifold, target.region, x).sources
+
+
 def attach(target: Target, x: Tensor, value: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
     """The minimisers ``(problems, *shape)`` and minima ``(problems,)``, with gradients in what the target closes over.
 
     ``target`` holds the user's live region, and ``size`` is the length, for each problem, of a long step.
     """
-    manifold = target.manifold
-    if manifold_moves(manifold, target.beta):
-        return x + refusal(value, FIXED_MANIFOLD).to(x.dtype), value + refusal(value, FIXED_MANIFOLD)
-    eps = torch.finfo(target.beta.dtype).eps
+    manifold, trace = target.manifold, Trace()
+    space, objective = dependence(manifold, target.region, x[:, None]), functools.partial(target.values, x[:, None])
+    lagrangian = trace.run(objective)[:, 0]
+
+    def refused(reason: str) -> tuple[Tensor, Tensor]:
+        zero = refusal(value, reason, trace.sources + space.sources)
+        return x + zero.to(x.dtype), value + zero
+
+    if space.obstacle:
+        return refused(space.obstacle)
+    if trace.lost and depends_on_escapes(objective, lagrangian[:, None]):
+        return refused(ESCAPED.format("The objective"))
     c = manifold.flatten(x).new_zeros(len(x), manifold.noise_size, requires_grad=True)
 
     def moved(step: Tensor) -> Tensor:
@@ -46,38 +68,41 @@ def attach(target: Target, x: Tensor, value: Tensor, size: Tensor) -> tuple[Tens
     except (RuntimeError, TypeError):  # NumPy code, or an operator with no derivative
         slope = None
     if slope is None or not slope.isfinite().all():
-        return x + refusal(value, _ROUGH).to(x.dtype), value + refusal(value, _ROUGH)
-    g, reach = slope.detach(), (size * max(eps**0.25, 1e-3))[:, None]
+        return refused(_ROUGH)
+    g, reach = slope.detach(), (size * max(math.sqrt(math.sqrt(torch.finfo(c.dtype).eps)), _REACH))[:, None]
 
     # Two steps in opposite directions show how fast the slope changes, and one downhill shows whether a wall is there.
     z = Randomness(0, g.dtype, g.device).normal(*g.shape)
     steps = torch.stack([z, -z, -g], 1)
     steps = steps * (reach[:, None] / linalg.norm(steps))
-    around = manifold.walk(x[:, None].expand(-1, 3, *manifold.shape), steps)[0]
     with torch.no_grad():
+        around = manifold.walk(x[:, None].expand(-1, 3, *manifold.shape), steps)[0]
         inside = target.inside(around)
+        touching = torch.zeros_like(inside[:, 0])
+        for part in space.moving:
+            touching |= ~part.contains(around).all(1)
     around = torch.where(manifold.per_point(inside), around, x[:, None]).requires_grad_()
     slopes = _slope(target.values(around), around)
     assert slopes is not None
     changes = (manifold.components(around.detach(), slopes) - g[:, None]).nan_to_num(0, 0, 0)
-    small = 0.2 * changes.norm(dim=-1).amax(-1)
+    small = _SMALL_SLOPE * changes.norm(dim=-1).amax(-1)
 
-    lagrangian, force = target.values(x[:, None])[:, 0], torch.zeros_like(g)
-    region, blind = target.region, target.region is not None
-    if region is not None and region.has_levels and (walls := _walls(target, moved(c), c, g, reach / 10)):
+    region, force = target.region, torch.zeros_like(g)
+    if region is not None and region.has_levels and (walls := _walls(target, moved(c), c, g, _NEAR_WALL * reach)):
         multipliers, force = walls
-        lagrangian, blind = lagrangian + (multipliers * region.levels(x[:, None])[:, 0]).sum(-1), region.has_oracle
+        terms = multipliers * region.levels(x[:, None])[:, 0]
+        lagrangian = lagrangian + torch.where(multipliers > 0, terms, 0).sum(-1)
     held = force.norm(dim=-1) > small
-    balanced = (g + force).norm(dim=-1) <= small + 0.02 * held * g.norm(dim=-1)
-    # An oracle's wall is held fixed, so it needs no multiplier; but where it meets another wall, that one's is unknown.
-    blocked = ~balanced & ~inside[:, 2] & blind & ~held
-    value = value + first_order(lagrangian, "a minimum").to(value.dtype)
+    balanced = (g + force).norm(dim=-1) <= small + _IMBALANCE * held * g.norm(dim=-1)
+    # A fixed wall needs no multiplier, even an oracle's; but where it meets a moving wall, that one's is unknown.
+    blocked = ~balanced & ~inside[:, 2] & ~touching & ~(held & bool(space.moving))
     if not (balanced | blocked).all():
-        return x + refusal(value, _ROUGH).to(x.dtype), value + refusal(value, _ROUGH)
+        return refused(_ROUGH)
+    result = value + first_order(lagrangian, "a minimum").to(value.dtype)
     if (held | blocked).any():
-        return x + refusal(value, _EDGE).to(x.dtype), value
+        return refused(_EDGE)[0], result
     secant = (changes[:, 0] - changes[:, 1], steps[:, 0] * inside[:, :2].sum(-1, keepdim=True))
-    return moved(first_order(_Newton.apply(slope, (slope, c, *secant)), "a minimum")), value
+    return moved(first_order(_Newton.apply(slope, (slope, c, *secant)), "a minimum")), result
 
 
 def _slope(values: Tensor, x: Tensor, create_graph: bool = False) -> Tensor | None:
@@ -126,7 +151,7 @@ class _Newton(torch.autograd.Function):
         curvatures, axes = torch.linalg.eigh((hessian + hessian.mT).nan_to_num(0, 0, 0) / 2)
         firm = curvatures > 3 * math.sqrt(torch.finfo(slope.dtype).eps) * curvatures[:, -1:].abs()
         along = (cotangent.unsqueeze(1) @ axes).squeeze(1)
-        loose = (along * ~firm).norm(dim=-1) > 0.02 * along.norm(dim=-1)
+        loose = (along * ~firm).norm(dim=-1) > _IMBALANCE * along.norm(dim=-1)
         # Autograd is blind to a kink on which it returns a slope of zero. The slopes on either side are not.
         kinked = (change - (hessian @ step.unsqueeze(-1)).squeeze(-1)).norm(dim=-1) > 0.5 * change.norm(dim=-1)
         if (loose | (kinked & along.any(-1))).any():

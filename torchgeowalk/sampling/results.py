@@ -9,15 +9,19 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from torchgeowalk import checks
+from torchgeowalk import checks, verdict
 from torchgeowalk.functions import Function, call
-from torchgeowalk.gradients.score import Score, log_mean_weight
+from torchgeowalk.gradients.score import Reweighting, Score
+from torchgeowalk.gradients.trace import Trace
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.sampling.diagnostics import mean_variance
+from torchgeowalk.sampling.rarity import Rarity
 from torchgeowalk.sampling.warm_up import WarmUp
 from torchgeowalk.smc.probes import differ, not_invariant
-from torchgeowalk.target import spread_over
+
+_CHUNK = 2**18  # numbers in the draws that a statistic is given at once
+_PROBE = 32  # draws on which a statistic is examined
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -84,6 +88,10 @@ class Samples(Result):
     thin: int
     manifold: Manifold
 
+    def __post_init__(self) -> None:
+        if self.score is not None:
+            self.score.note(self.points if self.batch else self.points[None])
+
     @property
     def batch(self) -> int | None:
         return len(self.log_prob) if self.log_prob.ndim == 3 else None
@@ -96,35 +104,45 @@ class Samples(Result):
     def mean(self, f: Function | None = None) -> Estimate:
         """The expectation of ``f``, which maps ``(n, *shape)`` to ``(n, ...)``. By default, that of the point itself.
 
-        The value has gradients in whatever ``f``, ``log_prob`` and the region close over.
+        The value has gradients in whatever ``f``, ``log_prob`` and the region close over. It is not converged if it
+        is not finite, or if it rests on a handful of draws; but an event, as bools, always has an honest ``stderr``.
         """
         if f is not None:
             checks.function("f", f)
-        points, scores = self.points if self.batch else self.points[None], self.scores()
-        self._check_invariance(f, points[:, :32, 0].to(self.island.device))
-        # Weights of 1, whose derivatives of every order are those of importance sampling.
-        weights = None if scores is None else (scores.double() - log_mean_weight(scores).view(-1, 1, 1)).exp()
-        means, chunk = [], max(1, 2**18 // points[:, 0].numel())
+
+        def statistic(x: Tensor) -> Tensor:
+            return x if f is None else call("f", f, x, self.manifold.ndim, self.batch, wide=True)
+
+        lead, device = () if self.batch else None, self.island.device
+        points, trace = self.points[lead], Trace()
+        probe = points[:, :_PROBE, 0].to(device)  # draws may be kept in host memory
+        self._check_invariance(f, probe)
+        rarity = Rarity(trace.run(lambda: statistic(probe)))
+        gradients = Reweighting(statistic)
+        if self.score is not None:
+            gradients = self.score.reweighting(points, self.log_prob[lead], statistic)
+        means, chunk = [], max(1, _CHUNK // points[:, 0].numel())
         for first in range(0, points.shape[1], chunk):
-            x = points[:, first : first + chunk].to(self.island.device)  # draws may be kept in host memory
-            values = x if f is None else call("f", f, x, self.manifold.ndim, self.batch, wide=True)
-            weighted = values if weights is None else values * spread_over(weights[:, first : first + chunk], values)
-            means.append(weighted.mean(2, dtype=torch.complex128 if values.is_complex() else torch.float64))
+            walkers = slice(first, first + chunk)
+            values = statistic(points[:, walkers].to(device))
+            rarity.add(values)
+            wide = torch.complex128 if values.is_complex() else torch.float64
+            means.append(gradients.weigh(values, walkers).mean(2, dtype=wide))
         by_walker = torch.cat(means, 1).transpose(0, 1)
-        value = by_walker.mean(0)
+        value = gradients.finish(by_walker.mean(0))
         parts = torch.view_as_real(by_walker.detach()) if value.is_complex() else by_walker.detach().unsqueeze(-1)
         stderr = mean_variance(parts, self.island).sum(-1).sqrt().nan_to_num(math.inf, math.inf)
-        if values.dtype == torch.bool:  # an event that was never seen, or always, may yet be that rare
-            floor = 1.5 / torch.as_tensor(self.ess).to(stderr).reshape(-1)
-            stderr = torch.where(stderr > 0, stderr, spread_over(floor, stderr))
-        dtype, lead = torch.promote_types(values.dtype, points.dtype.to_real()), () if self.batch else 0
+        stderr, doubts = rarity.judge(value.detach(), stderr, torch.as_tensor(self.ess), trace.operations)
+        messages, converged = verdict.messages(doubts, self.batch), verdict.converged(doubts, self.batch, device)
+        verdict.warn(messages)
+        dtype, which = torch.promote_types(values.dtype, points.dtype.to_real()), () if self.batch else 0
         return Estimate(
-            value=value.to(dtype)[lead],
-            stderr=stderr.to(dtype.to_real())[lead],
+            value=value.to(dtype)[which],
+            stderr=stderr.to(dtype.to_real())[which],
             islands=int(self.island.max()) + 1,
-            converged=self.converged,
+            converged=self.converged & converged,
             evaluations=self.evaluations,
-            doubts=self.doubts,
+            doubts=self.doubts + messages,
             warm=self.warm,
         )
 
