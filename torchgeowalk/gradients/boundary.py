@@ -34,8 +34,9 @@ _RIM = 2**-11  # the depth over which the density must be nearly constant at a w
 _SECANTS = 12  # steps of a search before it turns cautious
 _SCAN = (1024, 64)  # lines, and points on each, that are searched for holes which the stride stepped over
 _NODES = 4  # of the rule that averages the density along a line
-_LEAST_ROUNDS = 6  # of lines through each draw; more in many dimensions, where each line sees less of the boundary
-_MOST_LINES = 2**19  # beyond which no further round is begun
+_LINES_PER_DIMENSION = 2**14  # as each line sees less of the boundary in many dimensions
+_LINES = (2**16, 2**19)  # the least and the most that are aimed for, if there are fewer draws
+_MOST_ROUNDS = 16  # of lines through each draw; more say little that is new
 _CHUNK = 2**15  # lines that are followed at once
 _UNUSABLE = 2e-3  # the share of exits without a slope that is put down to rounding
 _UNEVEN = 0.1  # the relative change of a slope or a density that shows it to have no limit at the wall
@@ -65,7 +66,8 @@ class Flux(NamedTuple):
 def fluxes(lines: Lines, q: Tensor, moving: list[Region], cliff: bool) -> list[Flux]:
     """From the positions ``q`` of draws. ``cliff`` says that ``log_prob`` may be ``-inf`` inside the region."""
     problems, draws = q.shape[:2]
-    rounds = min(max(_LEAST_ROUNDS, lines.manifold.dim), math.ceil(_MOST_LINES / (problems * draws)))
+    wanted = min(max(_LINES[0], _LINES_PER_DIMENSION * lines.manifold.dim), _LINES[1]) / math.sqrt(problems)
+    rounds = min(_MOST_ROUNDS, math.ceil(wanted / draws))
     search, found = _Search(lines, cliff), []
     search.fit_stride(q[:, : math.ceil(_SCAN[0] / math.sqrt(problems))])
     tally = q.new_zeros(4, problems)
@@ -127,7 +129,7 @@ class _Search:
             if not unfinished.any():
                 break
             state = q, z, index, inner, outer, time, following, levels
-            q, z, index, inner, outer, last_time, time, last = select(unfinished, *state)
+            q, z, index, inner, outer, last_time, time, last = _select(unfinished, *state)
         return found[0], found[1]
 
     @torch.no_grad()
@@ -174,7 +176,7 @@ def _exits(search: _Search, q: Tensor, rounds: int) -> Iterator[_Exits]:
         # The draws that would have found the same exit lie on the last `span` of the line before it.
         span = (ahead + behind).clamp_max(1).repeat(1, 2)
         if left.any():
-            yield _weigh(lines, *select(left, home, both, inner, outer, span, here.repeat(1, 2)))
+            yield _weigh(lines, *_select(left, home, both, inner, outer, span, here.repeat(1, 2)))
         # A window placed at random about the draw makes the proposal symmetric.
         offset, place, threshold = lines.random.uniform(3, *q.shape[:2])
         time = torch.lerp(-behind.minimum(offset), ahead.minimum(1 - offset), place)
@@ -275,7 +277,7 @@ def _norm(vectors: Tensor) -> Tensor:
     return (vectors / largest).norm(dim=-1) * largest.squeeze(-1)
 
 
-def select(mask: Tensor, *tensors: Tensor) -> list[Tensor]:
+def _select(mask: Tensor, *tensors: Tensor) -> list[Tensor]:
     """The entries where ``mask (problems, n)`` holds, and as few others as keep the tensors rectangular."""
     index = (~mask).byte().argsort(dim=1, stable=True)[:, : int(mask.sum(1).max())]
     rows = torch.arange(len(mask), device=mask.device).unsqueeze(-1)

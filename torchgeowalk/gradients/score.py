@@ -17,7 +17,8 @@ from torchgeowalk.runtime.precision import full_precision
 from torchgeowalk.target import Target
 
 _PROBE = 32  # draws on which a function is traced
-_EFFORT = 4  # a typical score has a standard deviation of twice its mean
+_DENSITY_EFFORT = 4  # a typical score has a standard deviation of twice its mean
+_BOUNDARY_EFFORT = 16  # each wall is seen only from the draws near it
 _STALE_DENSITY = 0.01  # the mean change of log_prob, beyond a constant, that is a bias of about one percent
 _STALE_LEVELS = 1e-3  # the change of a region's levels, against their spread
 _ROUNDING = 16  # units in the last place
@@ -63,7 +64,9 @@ class Score:
         space, density = dependence(target.manifold, target.region, x), Trace()
         if target.function is not None:
             density.run(lambda: target.values(x))
-        return 1 if space.obstacle else _EFFORT if space.sources or density.sources else 0
+        if space.sources:
+            return 1 if space.obstacle else _BOUNDARY_EFFORT
+        return _DENSITY_EFFORT if density.sources else 0
 
     def __call__(self, points: Tensor, log_prob: Tensor) -> Tensor | None:
         """Zeros ``(problems, walkers, draws)`` whose ``log_mean_weight`` has the derivatives of log Z, if any."""
