@@ -61,7 +61,11 @@ def slanted_needle():
 
 def ball(n, level):
     """As ``level(distance, radius) <= 0``."""
-    return lambda t: gw.Sublevel(gw.Euclidean(n), lambda x: level(x.norm(dim=-1), t)), lambda t: n * t.log().sum(), [2.0]
+    return (
+        lambda t: gw.Sublevel(gw.Euclidean(n), lambda x: level(x.norm(dim=-1), t)),
+        lambda t: n * t.log().sum(),
+        [2.0],
+    )
 
 
 def ellipsoid(n):

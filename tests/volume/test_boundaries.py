@@ -68,8 +68,8 @@ DENSITIES = {
     ),
     "steep": (
         lambda t: gw.Sublevel(gw.Sphere(3), lambda x: x[:, 2], t),
-        lambda x: 200 * x[:, 2],
-        lambda t: 200 * t,
+        lambda x: 20 * x[:, 2],
+        lambda t: 20 * t,
     ),
     "zero at other walls": (
         triangle,

@@ -3,10 +3,10 @@ import math
 import laws
 import pytest
 import torch
-import volumes
 from laws import assert_right
 
 import torchgeowalk as gw
+from problems import volumes
 from torchgeowalk.target import Mixture
 
 

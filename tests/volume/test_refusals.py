@@ -26,7 +26,7 @@ def assert_refused(value, t, match):
 
 
 def gaussian(term, t):
-    return lambda x: -x[:, 0] ** 2 / 2 + term(x[:, 0], t)
+    return lambda x: -(x[:, 0] ** 2) / 2 + term(x[:, 0], t)
 
 
 JUMPS = {
@@ -55,7 +55,7 @@ ESCAPES = {
 def test_a_hidden_dependence_of_log_prob_or_f(name):
     t, term, match = leaf(0.5), (JUMPS | ESCAPES)[name], "jumps" if name in JUMPS else "NumPy"
     assert_refused(gw.sample(LINE, gaussian(term, t), seed=0).mean().value, t, f"log_prob.*{match}")
-    draws = gw.sample(LINE, lambda x: -x[:, 0] ** 2 / 2, seed=0)
+    draws = gw.sample(LINE, lambda x: -(x[:, 0] ** 2) / 2, seed=0)
     assert_refused(draws.mean(lambda x: term(x[:, 0], t)).value, t, f"^f.*{match}")
 
 
@@ -110,7 +110,9 @@ def test_what_is_continuous_or_fixed_is_differentiated(name):
     upper, lower = (gaussian(SOUND[name], t.detach() + step)(grid).logsumexp(0) for step in (0.01, -0.01))
     size = gw.log_normalizer(LINE, gaussian(SOUND[name], t), seed=0)
     # The default aims for a standard error of 2%.
-    assert float(torch.autograd.grad(size.value, t)[0]) == pytest.approx(float(upper - lower) / 0.02, rel=0.08, abs=0.03)
+    assert float(torch.autograd.grad(size.value, t)[0]) == pytest.approx(
+        float(upper - lower) / 0.02, rel=0.08, abs=0.03
+    )
 
 
 def test_a_kink_far_from_the_origin_is_no_jump():
@@ -173,7 +175,7 @@ def test_a_learnable_curvature():
     assert_refused(draws.mean().value, ball.isp_c, "curvature")
     assert_refused(gw.anneal(disc, lambda x: (x - 0.3).square().sum(-1), seed=0).value, ball.isp_c, "curvature")
     sphere = geoopt.SphereProjection(k=1.0, learnable=True)
-    assert_refused(gw.log_volume(gw.from_geoopt(sphere, (2,))).value, sphere.k, "curvature")
+    assert_refused(gw.log_volume(gw.from_geoopt(sphere, (2,))).value, sphere.isp_k, "curvature")
 
 
 @pytest.mark.parametrize(

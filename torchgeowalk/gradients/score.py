@@ -29,7 +29,7 @@ _CLIFF = (
 )
 _JUMP = (
     "{} jumps at a place that depends on a tensor that requires gradients, and autograd misses the edge's term. Smooth "
-    "the jump with a sigmoid, or measure each side as a gw.Sublevel, or to hold the edge fixed, detach the tensor there."
+    "the jump with a sigmoid, or measure each side as a gw.Sublevel, or to hold the edge fixed, detach the tensor."
 )
 _STALE = "{} has changed since these draws were made, so they give no gradient. Sample again."
 
