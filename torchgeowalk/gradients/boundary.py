@@ -8,6 +8,7 @@ shape of the level function matter. No weight has the angle of incidence in its 
 harmless.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from torch import Tensor
 from torchgeowalk.functions import Function
 from torchgeowalk.gradients.attach import first_order, parts
 from torchgeowalk.gradients.lines import Lines
-from torchgeowalk.gradients.trace import DETACHING, ESCAPING, Trace
+from torchgeowalk.gradients.trace import DETACHING, TO_PYTHON, Trace
 from torchgeowalk.regions import Region
 
 # Times along a line, which ends at 1.
@@ -70,19 +71,20 @@ def fluxes(lines: Lines, q: Tensor, moving: list[Region], cliff: bool) -> list[F
     rounds = min(_MOST_ROUNDS, math.ceil(wanted / draws))
     search, found = _Search(lines, cliff), []
     search.fit_stride(q[:, : math.ceil(_SCAN[0] / math.sqrt(problems))])
-    tally = q.new_zeros(4, problems)
+    met, unusable, density, change = q.new_zeros(4, problems)
     for chunk in q.split(math.ceil(_CHUNK / problems), 1):
         for exits in _exits(search, chunk, rounds):
             for part, walls, share in _walls_met(lines, exits.outer, moving):
                 x, level, slope = _linearize(lines, part, walls, exits)
                 weight = torch.where(slope > 0, exits.weight * share / (slope * rounds * draws), 0)
-                level = torch.where(weight > 0, first_order(level(x), "a region's boundary"), 0)
-                found.append(Flux(exits.points, -weight * level))
-                met = share * (exits.weight > 0)
-                tally += torch.stack([met, met * (slope == 0), met * exits.density, met * exits.change]).sum(-1)
-    if (tally[1] > _UNUSABLE * tally[0]).any():
+                rise = torch.where(weight > 0, first_order(level(x), "a region's boundary"), 0)
+                found.append(Flux(exits.points, -weight * rise))
+                counted = share * (exits.weight > 0)
+                met, unusable = met + counted.sum(1), unusable + (counted * (slope == 0)).sum(1)
+                density, change = density + (counted * exits.density).sum(1), change + (counted * exits.change).sum(1)
+    if (unusable > _UNUSABLE * met).any():
         raise NoDerivative(_NO_SLOPE)
-    if (tally[3] > _UNEVEN * tally[2]).any():
+    if (change > _UNEVEN * density).any():
         raise NoDerivative(_SINGULAR)
     return found
 
@@ -141,7 +143,7 @@ class _Search:
         for stride in _STRIDES:
             coarser, self.stride, before = self.stride, stride, missed
             times = self(q, z)[0].repeat(1, _SCAN[1]) * fractions
-            scans = (part.split(q.shape[1] * _SECANTS, 1) for part in (home, times.unsqueeze(-1) * along))
+            scans = (part.split(math.ceil(_CHUNK / len(q)), 1) for part in (home, times.unsqueeze(-1) * along))
             missed = sum(int((~self._look(self.lines.glide(a, b), a)[1]).sum()) for a, b in zip(*scans, strict=True))
             if missed >= before:  # rounding, which no stride mends
                 self.stride = coarser
@@ -245,11 +247,12 @@ def _linearize(lines: Lines, part: Region, walls: Tensor, exits: _Exits) -> tupl
 
     trace, wanted = Trace(), walls.any(-1) & (exits.weight > 0)
     trace.run(lambda: part.levels(exits.points[:, :1]))
-    opaque = trace.operations & (DETACHING | ESCAPING - {"tensor", "as_tensor", "new_tensor"})
-    attempts = [] if opaque else [(Lines.slope, exits.outer), (Lines.slope, exits.inner)]
+    attempts = [(lines.slope, exits.outer), (lines.slope, exits.inner)]
+    if trace.operations & (DETACHING | TO_PYTHON):
+        attempts = []
     chosen, slope = exits.home, torch.zeros_like(exits.weight)
-    for method, q in [*attempts, (_differences, exits.inner)]:
-        value, gradient = lines.slope(level, q) if method is Lines.slope else method(lines, level, q)
+    for method, q in [*attempts, (functools.partial(_differences, lines), exits.inner)]:
+        value, gradient = method(level, q)
         size = _norm(gradient)
         usable = wanted & (slope == 0) & (size < math.inf) & (size > 0) & (value.abs() <= _NEAR_ZERO * size)
         chosen, slope = torch.where(usable.unsqueeze(-1), q, chosen), torch.where(usable, size, slope)

@@ -15,8 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchgeowalk._compat import tree_leaves, tree_map_only
 
 DETACHING = {"detach", "data"}
+TO_PYTHON = {"item", "float_scalar", "complex_scalar", "tolist", "numpy", "array"}
 #: These hand a tensor's values on without its graph.
-ESCAPING = {"item", "float_scalar", "complex_scalar", "tolist", "numpy", "array", "tensor", "as_tensor", "new_tensor"}
+_ESCAPING = {*TO_PYTHON, "tensor", "as_tensor", "new_tensor"}
 #: Discontinuous with floating-point results. So is any operation that gives bools or integers.
 JUMPING = {
     *("sign", "sgn", "copysign", "heaviside", "threshold", "hardshrink", "atan2", "arctan2", "angle"),
@@ -75,7 +76,7 @@ class Trace(TorchFunctionMode):
         read = args[:1] if name in _FORMATTING else args[1:] if name.startswith("new_") else (args, kwargs)
         inputs = [] if name.endswith("_like") else _tensors(read)
         origin = max(map(self._origin, inputs), default=_Origin.FIXED)
-        if origin and name in ESCAPING and not (name == "as_tensor" and isinstance(args[0], Tensor)):
+        if origin and name in _ESCAPING and not (name == "as_tensor" and isinstance(args[0], Tensor)):
             return self._escape(function, args, kwargs)
         result = function(*args, **kwargs)
         if origin == _Origin.PARAMETER:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import verdict
-from torchgeowalk.gradients.trace import ESCAPING, JUMPING
+from torchgeowalk.gradients.trace import JUMPING, TO_PYTHON
 
 _HANDFUL = 10  # independent draws; the scatter of so few is too often far below the true error
 _RARE = 0.02  # a larger share of the draws is no rare event, however short the run
@@ -15,7 +15,7 @@ _ROUNDING = 16  # units in the last place
 #: Operations that can be constant over all the draws, and not elsewhere.
 _FLAT = {
     *JUMPING,
-    *ESCAPING - {"tensor", "as_tensor", "new_tensor"},
+    *TO_PYTHON,
     *("gt", "ge", "lt", "le", "eq", "ne", "greater", "greater_equal", "less", "less_equal", "isclose"),
     *("int", "long", "bool", "argmax", "argmin", "bucketize", "searchsorted"),
     *("relu", "clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "maximum", "minimum", "max", "min"),
