@@ -30,7 +30,7 @@ def test_graphs_are_captured_and_replayed(space, log_prob, statistic, truth):
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
         draws = gw.sample(space, log_prob, compile=True, draws=64, thin=2, seed=0)
-    assert not [str(warning.message) for warning in caught if "eagerly" in str(warning.message)]
+    assert not [str(warning.message) for warning in caught if "could not be" in str(warning.message)]
     assert replayed.call_count > 10
     laws.assert_right(draws.mean(statistic), truth)
 
