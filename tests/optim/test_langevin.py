@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchgeowalk as gw
 from torchgeowalk._geoopt import geoopt
-from torchgeowalk.optim.steppers import Stepper, stepper_for
 
 Langevin = gw.optim.AnnealedLangevin
 COPIES = 2000
@@ -109,25 +108,6 @@ def test_it_minimises_on_each_manifold(name):
     descend(Langevin([x], lr=0.05, total_steps=250, seed=0), loss, 250)
     assert loss() < 1e-6
     torch.testing.assert_close(manifold.projx(x.data), x.data, atol=1e-12, rtol=0)
-
-
-@pytest.mark.parametrize("name", list(GEOMETRIES)[:6])
-def test_fast_steps_are_geodesics_to_second_order(name):
-    manifold, start, goal = nearby_points(name)
-    fast, exact = stepper_for(manifold, None, exact=False), stepper_for(manifold, None, exact=True)
-    assert type(fast) is not Stepper
-    direction = exact.gradient(start, goal)[0]
-    torch.testing.assert_close(fast.gradient(start, goal)[0], direction)
-    z = torch.linspace(-1, 1, manifold.noise_size, dtype=torch.float64)
-    torch.testing.assert_close(*[exact.length(start, stepper.gaussian(start, z)) for stepper in (fast, exact)])
-
-    def error(time):
-        ends = start.clone(), start.clone()
-        for stepper, x in zip((fast, exact), ends, strict=True):
-            stepper.advance(x, time * direction, 0.25)
-        return (ends[0] - ends[1]).norm()
-
-    assert error(0.02) / error(0.01) == pytest.approx(8, rel=0.1)
 
 
 def test_it_slides_along_the_boundary_of_a_region():

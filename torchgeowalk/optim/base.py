@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchgeowalk import checks
+from torchgeowalk._compat import never_compiled
 from torchgeowalk.optim.parameters import Slot, is_sharded, slots_of
 from torchgeowalk.randomness import Randomness
+from torchgeowalk.runtime.precision import exact_matmul
 from torchgeowalk.runtime.report import Report
 from torchgeowalk.runtime.tensorboard import TensorBoardLog, Writer
 from torchgeowalk.schedules import Fixed, Schedule
@@ -242,8 +244,10 @@ class AnnealingOptimizer(torch.optim.Optimizer):
         """Whether other ranks hold replicas of the parameters."""
         return self.distributed and torch.distributed.is_available() and torch.distributed.is_initialized()
 
-    def _share_seed(self, device: torch.device) -> None:
+    def _share_seed(self, device: torch.device | None) -> None:
         if self.run["steps"] == 0 and self._shared:
+            if device is None:  # ZeroRedundancyOptimizer has left this rank no parameters
+                device = torch.device("cuda" if torch.distributed.get_backend() == "nccl" else "cpu")
             seed = torch.tensor(self.run["seed"], device=device)
             torch.distributed.broadcast(seed, 0)
             self.run["seed"] = int(seed)
@@ -263,13 +267,19 @@ class AnnealingOptimizer(torch.optim.Optimizer):
             weakref.finalize(self, _release, self._log)
 
     def close(self) -> None:
-        """Write what is waiting for TensorBoard. Leaving the interpreter, or closing your own writer, also does."""
+        """Write what is waiting for TensorBoard. Leaving the interpreter also does."""
         if (log := getattr(self, "_log", None)) is not None:
             log.close()
 
+    @property
+    def _logs(self) -> bool:
+        """In a directory, only the first rank writes."""
+        log = self._log
+        return log is not None and not (log.owns_writer and self._shared and torch.distributed.get_rank() > 0)
+
     def _report(self, make: Callable[[], Report]) -> None:
-        if self._log is not None and not (self._log.owns_writer and self._shared and torch.distributed.get_rank()):
-            self._log.offer(make)
+        if self._log is not None and self._logs:
+            self._log(make())
 
 
 def _marks(group: dict[str, Any]) -> list[Any]:
@@ -295,23 +305,33 @@ def moved(value: Any, device: torch.device) -> Any:
 
 
 class FullPrecision:
-    """For geometry: no gradients, and no autocast. A class, since this is a fair part of a small model's step."""
+    """For geometry: no gradients, no autocast and exact products. A class, as it is a fair part of a small step."""
 
+    @never_compiled
     def __init__(self, slots: Iterable[Slot]) -> None:
-        kinds = {slot.parameter.device.type for slot in slots}
+        kinds = {device.type for device in {slot.parameter.device for slot in slots}}
         #: The kinds of device on which the caller has autocast on.
         self.autocast = [kind for kind in kinds if kind != "meta" and torch.is_autocast_enabled(kind)]
         self.grad = torch.is_grad_enabled()
+        self._exact = False
 
     def switch(self, grad: bool, autocast: bool) -> None:
+        """With ``autocast``, go back to the caller's precision, both of autocast and of matrix products."""
         torch.set_grad_enabled(grad)
         for kind in self.autocast:
             torch.set_autocast_enabled(kind, autocast)
+        if autocast and self._exact:
+            exact_matmul().__exit__()
+        elif not autocast and not self._exact:
+            exact_matmul().__enter__()
+        self._exact = not autocast
 
+    @never_compiled
     def __enter__(self) -> Self:
         self.switch(False, False)
         return self
 
+    @never_compiled
     def __exit__(self, *_: object) -> None:
         self.switch(self.grad, True)
         torch.clear_autocast_cache()  # it holds casts of the weights as they were

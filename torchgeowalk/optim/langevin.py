@@ -1,69 +1,80 @@
 """The optimizer for ``loss.backward(); optimizer.step()``."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 from torch.optim.optimizer import ParamsT
 
 from torchgeowalk import checks
+from torchgeowalk._compat import never_compiled
+from torchgeowalk.optim import curves, heat
 from torchgeowalk.optim.base import AnnealingOptimizer, FullPrecision
-from torchgeowalk.optim.parameters import Slot, working
-from torchgeowalk.optim.steppers import Stepper, stepper_for
-from torchgeowalk.randomness import Randomness
+from torchgeowalk.optim.members import Member
+from torchgeowalk.optim.parameters import Slot, local
+from torchgeowalk.optim.updates import Batch, Rates, update
 from torchgeowalk.runtime.report import Report
 from torchgeowalk.runtime.tensorboard import Writer
 from torchgeowalk.schedules import Schedule
 
-#: The default temperature starts at this times |gradient| / dimension.
-HEAT = 0.3
-#: How many steps pass between measurements of the whole gradient's length.
-MEASURE_EVERY = 16
-#: The longest step on a curved manifold.
-LONGEST = 0.25
-TINY = 1e-15
+LR, BETAS, EPS = 1e-3, (0.9, 0.999), 1e-8  # Adam's defaults
+LEAST_EPS = 1e-20  # so that a gradient of zero gives a step of zero
+PROJECT_EVERY = 16  # steps, in which float32 rounding takes a rotation off its manifold by about 1e-6
+SAMPLING_NOISE_SPAN = 0.4  # of the momentum's memory: so many steps' noise can be drawn as one without biasing the law
 
 
-class _Work(NamedTuple):
-    """A parameter in working precision, its Riemannian gradient, and the length of each point's part of that."""
+@dataclass
+class _Step:
+    """The work of one step."""
 
-    slot: Slot
-    stepper: Stepper
-    state: dict[str, Any]
-    x: Tensor
-    gradient: Tensor
-    length: Tensor
+    members: list[Member]
+    #: Those that are left for the compiled part.
+    batches: list[Batch] = field(default_factory=list)
+    stores: list[Callable[[], None]] = field(default_factory=list)
+    #: If the step is to be logged, the parameters before it.
+    before: list[Tensor] | None = None
+    gradients: list[Tensor] = field(default_factory=list)
 
 
 class AnnealedLangevin(AnnealingOptimizer):
-    """Langevin dynamics on ``.grad``, with momentum and a falling temperature, for models of any size.
+    """Riemannian Adam, with thermal noise that carries it out of local minima and cools to nothing.
 
     With Riemannian gradient g, its running root mean square s, momentum β and an isotropic Gaussian z, a step is
 
-        v ← β v - h g + sqrt(2 (1 - β) h T) z,   h = lr (1 - β) / s,   x ← exp_x(v).
+        v ← β v - h g + sqrt(2 (1 - β) h T) z,   h = lr (1 - β) / s,   x ← retraction_x(v).
 
-    So ``lr`` means what it does for ``RiemannianAdam``: about the longest step of a coordinate, or of a point on a
-    manifold. As ``lr`` goes to 0 at a fixed temperature T, the law of x tends to exp(-loss / T) against the volume.
+    By default the first twentieth of a run is plain descent, and the next tests whether a random kick is undone. If
+    it is, the parameters are in a local minimum, and are heated until they move by a share of the distance that they
+    descended. If not, as in most networks, the run stays Adam's. Neither needs a scale for the loss.
 
     Args:
-        params: Any mix of ``geoopt.ManifoldParameter`` and plain parameters, named or in groups. A group may carry its
-            own ``lr``, ``momentum``, ``weight_decay`` and ``region``.
-        schedule: Temperatures in the loss's units, one for each step. With one, s is a single number for each tensor
-            that adapts ever more slowly, so that it does not bias the law. By default s is Adam's, and T starts in
-            proportion to |g| / dimension, which suits any size of model and scale of loss.
-        total_steps: The default temperature reaches zero, in effect, at this step.
+        params: Any mix of ``geoopt.ManifoldParameter`` and plain parameters, named or in groups. A group may carry
+            any of the arguments from ``lr`` to ``maximize``, a ``"manifold"`` and a ``"region"``.
+        lr: As for ``RiemannianAdam``: about the longest step of a coordinate, or of a point on a manifold.
+        heat: Multiplies the default temperature. 0 is plain descent. What exceeds 1 is applied whatever the test says.
+        betas: The decay of the averages of g and of its square.
+        eps: Added to s.
         weight_decay: Adds ``weight_decay * x`` to the gradient, as ``Adam`` does.
+        decoupled_weight_decay: Shrinks the weights instead, as ``AdamW`` does.
+        maximize: Raise the loss.
+        total_steps: The length of the loop, whose last fifth is cold. Without it, heat ends by step 100.
+        schedule: In place of ``heat``, temperatures in the loss's units, one for each step. As ``lr`` goes to 0 at a
+            fixed T, the law of x then tends to exp(-loss / T) against the volume.
+        momentum: Another name for ``betas[0]``.
         seed: By default it is drawn once from torch's global generator, which is not used again.
         writer: A ``SummaryWriter`` or a directory.
         distributed: If a process group exists, all ranks take the first one's seed, so that replicas stay equal.
 
+    References:
+        Bécigneul and Ganea (2019), Riemannian adaptive optimization methods.
+        Geman and Hwang (1986), Diffusions for global optimization.
+
     >>> x = torch.nn.Parameter(torch.ones(3))
-    >>> optimizer = AnnealedLangevin([x], lr=0.1, total_steps=300, seed=0)
-    >>> for _ in range(300):
+    >>> optimizer = AnnealedLangevin([x], lr=0.1, total_steps=500, seed=0)
+    >>> for _ in range(500):
     ...     optimizer.zero_grad()
     ...     x.square().sum().backward()
     ...     optimizer.step()
@@ -77,149 +88,274 @@ class AnnealedLangevin(AnnealingOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-3,
+        lr: float | Tensor = LR,
         *,
-        schedule: Schedule | None = None,
-        total_steps: int | None = None,
-        momentum: float = 0.9,
+        heat: float = 1.0,
+        betas: tuple[float, float] = BETAS,
+        eps: float = EPS,
         weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        total_steps: int | None = None,
+        schedule: Schedule | None = None,
+        momentum: float | None = None,
         seed: int | None = None,
         writer: "Writer | None" = None,
         distributed: bool = True,
     ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        defaults = {"lr": lr, "heat": heat, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults |= {"decoupled_weight_decay": decoupled_weight_decay, "maximize": maximize}
+        if momentum is not None:
+            if betas != BETAS:
+                raise ValueError(f"momentum is betas[0], but both were given: {momentum!r} and {betas!r}. Keep one.")
+            defaults["betas"] = _fraction("momentum", momentum), BETAS[1]
         super().__init__(params, defaults, schedule, total_steps, seed, writer, distributed)
         if self.schedule is not None and self.temperature == math.inf:
             raise ValueError(f"One walker cannot observe the loss's range, so give {schedule} a start.")
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
-        if not 0 <= checks.number("momentum", group["momentum"]) < 1:
-            raise ValueError(f"momentum must be at least 0 and below 1, got {group['momentum']!r}.")
-        if not 0 <= checks.number("weight_decay", group["weight_decay"]) < math.inf:
-            raise ValueError(f"weight_decay must be finite and not negative, got {group['weight_decay']!r}.")
+        if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
+            raise TypeError(f"betas must be a pair of numbers such as {BETAS}, got {group['betas']!r}.")
+        if "momentum" in group:
+            group["betas"] = _fraction("momentum", group.pop("momentum")), group["betas"][1]
+        group["betas"] = tuple(_fraction("each of betas", beta) for beta in group["betas"])
+        for name in ("heat", "eps", "weight_decay"):
+            if not 0 <= checks.number(name, group[name]) < math.inf:
+                raise ValueError(f"{name} must be finite and not negative, got {group[name]!r}.")
+        for name in ("maximize", "decoupled_weight_decay"):
+            if group[name] not in (True, False):
+                raise TypeError(f"{name} must be True or False, got {group[name]!r}.")
+        if self.schedule is not None and group["heat"] != 1:
+            raise ValueError(f"heat={group['heat']!r} scales the default temperature, which a schedule replaces.")
+
+    def _migrate(self, run: dict[str, Any], groups: list[dict[str, Any]], state: dict[Any, Any]) -> None:
+        """A parameter's state needs its value, so ``Member`` converts that at the next step."""
+        for name in ("least", "heat", "quiet"):
+            run.pop(name, None)
+        for group in groups:
+            group.update(self.defaults | group | {"betas": (group["momentum"], BETAS[1])})
+            del group["momentum"]
+
+    def _forget(self) -> None:
+        self._members: dict[int, Member] = {}
+
+    def _member(self, slot: Slot) -> Member:
+        parameter, member = slot.parameter, self._members.get(id(slot))
+        state, group = self.state[parameter], self.param_groups[slot.group]
+        known = member is not None and state and member.state is state and member.group is group
+        if member is None or not known or member.dtype != parameter.dtype or member.device != parameter.device:
+            member = self._members[id(slot)] = Member(slot, group, state, sampling=self.schedule is not None)
+        return member
+
+    @property
+    def temperature(self) -> float:
+        """Of the last step, in the loss's units. The default one is a mean over the dimensions of this rank."""
+        run = self.run
+        if "temperature" in run or run["steps"] == 0:
+            return super().temperature
+        with FullPrecision(slots := self.slots):
+            return float(self._temperature(self._started(slots), run["steps"] - 1))
+
+    def _started(self, slots: list[Slot]) -> list[Member]:
+        return [self._member(slot) for slot in slots if slot.parameter.requires_grad and self.state.get(slot.parameter)]
+
+    def _temperature(self, members: list[Member], step: int) -> Tensor | float:
+        """For a point of dimension d, it is ``amplitude * s / d``."""
+        level, total = heat.Timeline.of(self.total_steps).level(step), 0.0
+        for member in members:
+            amplitude, count = heat.amplitude_of(member, level), member.state["step"]
+            if amplitude > 0 and count > 0 and (squares := local(member.state["exp_avg_sq"])).numel():
+                scale = squares.sqrt().mean().to(members[0].device) / math.sqrt(1 - heat.HOT_BETAS[1] ** count)
+                total = total + scale * amplitude * member.slot.manifold.dim / member.momentum.manifold.dim
+        return total / max(sum(member.slot.manifold.dim for member in members), 1)
 
     def step(self, closure: Callable[[], Any] | None = None, *, loss: Any = None) -> Any:  # type: ignore[override]
-        """Move once, and return the closure's loss or ``loss``. Either is optional, and is only logged."""
+        """Move the parameters once.
+
+        Args:
+            closure: Computes the loss and its gradients, and returns the loss. It is optional.
+            loss: Only for the log.
+
+        Returns:
+            The closure's loss, or else ``loss``.
+        """
         if closure is not None:
             if not callable(closure):
                 raise TypeError(f"closure must be a function, got {type(closure).__name__}. Try step(loss=loss).")
             with torch.enable_grad():
                 loss = closure()
-        slots = [slot for slot in self.slots if slot.parameter.requires_grad and slot.parameter.grad is not None]
-        if not slots:
-            if closure is not None and loss is not None and self.run["steps"] == 0:
-                raise ValueError(
-                    "The closure left no gradients. Call loss.backward() in it, or use gw.optim.GeodesicAnnealing, "
-                    "which needs none."
-                )
-            return loss
+        slots = self._checked_slots(closure is not None and loss is not None)
         with FullPrecision(slots):
-            self._share_seed(slots[0].parameter.device)
-            slots = [slot for slot in slots if self.param_groups[slot.group]["lr"] > 0]
-            temperature, floor, quiet = self._cool(slots) if slots else (self.run.get("temperature", math.inf), 0, 0)
-            self.run["temperature"] = temperature
-            randoms: dict[tuple[torch.dtype, torch.device], Randomness] = {}
-            for slot in slots:
-                self._move(self._gather(slot), temperature, floor, quiet, randoms)
-            if self._log is not None:
-                self._record(loss, temperature)
-        self.run["steps"] += 1
+            step = self._prepare(slots)
+            update(step.batches)
+            self._finish(step, loss)
         return loss
 
-    def _cool(self, slots: list[Slot]) -> tuple[Any, Any, Any]:
-        """The temperature, and what is added to s under the gradient and under the noise. All stay on the device."""
-        run, steps = self.run, self.run["steps"]
+    @never_compiled
+    def _checked_slots(self, expects_gradients: bool) -> list[Slot]:
+        slots = self.slots
+        if expects_gradients and slots and self.run["steps"] == 0 and all(s.parameter.grad is None for s in slots):
+            raise ValueError(
+                "The closure left no gradients. Call loss.backward() in it, or use gw.optim.GeodesicAnnealing, "
+                "which needs none."
+            )
+        return slots
+
+    @never_compiled
+    def _prepare(self, slots: list[Slot]) -> _Step:
+        """All of a step that depends on its number: the temperature, the noise, and which tensors go together."""
+        self._share_seed(slots[0].parameter.device if slots else None)
+        count, timeline = self.run["steps"], heat.Timeline.of(self.total_steps)
+        noise = heat.Noise(self._seed())
+        step = _Step([self._member(s) for s in slots if s.parameter.grad is not None and s.parameter.requires_grad])
+        if self._log is not None and self._logs and (self._log.due() or count + 1 == self.total_steps):
+            step.before = curves.snapshot(step.members)
+        temperature, level = None, 0.0
         if self.schedule is not None:
-            # Where the loss is flat, this floor leaves plain Langevin dynamics on loss / T, with time step lr.
-            temperature = self.schedule.at(steps // (self.schedule.steps or 1), sum(s.manifold.dim for s in slots), 1.0)
-            return temperature, temperature + TINY, temperature + TINY
-        if steps % MEASURE_EVERY == 0 or "heat" not in run:
-            dim = sum(slot.manifold.dim for slot in slots)
-            lengths = [vector_norm(self._gather(slot).length).to(slots[0].parameter.device) for slot in slots]
-            length = vector_norm(torch.stack(lengths))
-            # The least length so far, so that the temperature never rises. A zero gradient says nothing of the scale.
-            least = run.get("least", torch.full_like(length, math.inf)).to(length)
-            run["least"] = torch.where((length > 0) & (length < least), length, least)
-            length = run["least"].nan_to_num(posinf=1e-8)
-            # Weights that the loss ignores get no more noise than a typical one, or they would wander far.
-            run["heat"], run["quiet"] = length * (HEAT / dim), length / math.sqrt(dim)
-        if self.total_steps is None:
-            fraction = (1 + steps / 50) ** -3
-        else:
-            fraction = max(1 - steps / self.total_steps, 0) ** 6 + 1e-12
-        temperature = run["heat"] * fraction
-        return temperature, temperature.add(run["quiet"], alpha=1e-6), run["quiet"]
+            dim = sum(member.slot.manifold.dim for member in step.members)
+            temperature = self.schedule.at(count // (self.schedule.steps or 1), max(dim, 1), 1.0)
+            self.run = self.run | {"temperature": temperature}
+        elif max(count, timeline.start) < timeline.end:
+            level = timeline.level(count)
+            if count > 0 and count % timeline.window == 0:
+                heat.regulate(self._started(slots), count, timeline, noise)
+        for batch, members, amplitude, eager in self._batches(step, level):
+            if amplitude > 0 and count % heat.NOISE_EVERY == 0:
+                heat.stir(batch, members, amplitude, noise)
+            if temperature is not None:
+                batch.temperature, batch.noise = temperature, _sampling_noise(batch, noise)
+            if eager:
+                update([batch])
+            else:
+                step.batches.append(batch)
+        return step
 
-    def _forget(self) -> None:
-        self._steppers: dict[int, Stepper] = {}
+    def _batches(self, step: _Step, level: float) -> list[tuple[Batch, list[Member], float, bool]]:
+        """Each with its members, its amplitude of heat, and whether it must stay out of a compiled graph."""
+        found: dict[Any, tuple[Batch, list[Member], float, bool]] = {}
+        for member in step.members:
+            state, gradient = member.state, member.slot.parameter.grad
+            assert gradient is not None
+            x, g, m, v, remainder, store = member.operands(gradient)
+            state["step"] += 1
+            fused = member.fusable and x.is_contiguous() and g.is_contiguous() and m.is_contiguous()
+            key = member.key, state["step"], level and state["amplitude"], fused, gradient.is_sparse and id(member)
+            if key not in found:
+                amplitude = heat.amplitude_of(member, level) if member.group["lr"] > 0 else 0.0
+                found[key] = _batch(member, amplitude, fused), [], amplitude, member.eager or gradient.is_sparse
+            batch, members, _, _ = found[key]
+            members.append(member)
+            batch.points.append(x)
+            batch.gradients.append(g)
+            batch.averages.append(m)
+            batch.squares.append(v)
+            step.gradients.append(g)
+            if remainder is not None:
+                batch.remainders.append(remainder)
+            if store is not None:
+                step.stores.append(store)
+        return list(found.values())
 
-    def _gather(self, slot: Slot) -> _Work:
-        parameter, gradient = slot.parameter, slot.parameter.grad
-        assert gradient is not None
-        x, g = slot.view(parameter), slot.view(gradient.to_dense() if gradient.is_sparse else gradient)
-        if x.element_size() < 4:
-            x, g = x.to(working(x.dtype)), g.to(working(x.dtype))
-        if id(parameter) not in self._steppers:
-            self._steppers[id(parameter)] = stepper_for(slot.manifold, slot.region, exact=self.schedule is not None)
-        stepper, group, state = self._steppers[id(parameter)], self.param_groups[slot.group], self.state[parameter]
-        if not state:
-            x.copy_(slot.checked())
-        g, length = stepper.gradient(x, g.add(x, alpha=group["weight_decay"]) if group["weight_decay"] else g)
-        if not state:
-            square = length.new_zeros(length.shape if self.schedule is None else ())
-            state.update(step=0, velocity=torch.zeros_like(x), square=square)
-        elif state["velocity"].dtype != x.dtype or state["velocity"].device != x.device:  # the model was moved
-            state.update(velocity=state["velocity"].to(x), square=state["square"].to(length))
-        return _Work(slot, stepper, state, x, g, length)
-
-    def _move(self, work: _Work, temperature: Any, floor: Any, quiet: Any, randoms: dict[Any, Randomness]) -> None:
-        slot, stepper, state, x, g, length = work
-        group, v, square = self.param_groups[slot.group], state["velocity"], state["square"]
-        lr, momentum, step = float(group["lr"]), group["momentum"], state["step"] + 1
-        if isinstance(floor, Tensor) and floor.device != x.device:
-            temperature, floor, quiet = temperature.to(x.device), floor.to(x.device), quiet.to(x.device)
+    @never_compiled
+    def _finish(self, step: _Step, loss: Any) -> None:
+        for store in step.stores:
+            store()
+        for member in step.members:
+            if not member.slot.plain and member.group["lr"] > 0:
+                _keep_on_manifold(member)
+        run = self.run | {"steps": self.run["steps"] + 1}
         if self.schedule is None:
-            weight, bound = 0.001 / (1 - 0.999**step), min(LONGEST, math.sqrt(lr))  # Adam's, with its correction
-            square.mul_(1 - weight).addcmul_(length, length, value=weight)
-        else:
-            bound = LONGEST
-            square.lerp_(length.square().mean(), 2 / (step + 1))
-        scale = square.sqrt()
-        friction = (1 - momentum) / (1 - momentum**step)  # Adam's correction, so that the first steps are whole
-        v.mul_(1 - friction)
-        # Normals cost more than the rest of a step. Momentum smooths the kicks, so a few may be drawn as one.
-        every = min(4, max(1, round(0.4 / (1 - momentum))))
-        if state["step"] % every == 0:
-            kind = x.dtype.to_real(), x.device
-            if kind not in randoms:
-                randoms[kind] = Randomness(self._seed(len(randoms)), *kind)
-            z = stepper.gaussian(x, randoms[kind].normal(slot.manifold.noise_size))
-            size = (scale + quiet).reciprocal_().mul_(temperature).sqrt_()
-            v.addcmul_(z, size, value=(1 - momentum) * math.sqrt(2 * every * lr))
-        v.addcdiv_(g, scale.add_(floor), value=-lr * friction)
-        stepper.advance(x, v, bound)
-        state["step"] = step
-        if slot.parameter.element_size() < 4:
-            slot.parameter.copy_(x)
+            run.pop("temperature", None)  # which format 1 kept
+        self.run = run
+        if self._logs and step.members:
+            self._record(step, loss)
 
-    def _record(self, loss: Any, temperature: Any) -> None:
-        losses = self.run.setdefault("losses", [])
+    def _record(self, step: _Step, loss: Any) -> None:
+        assert self._log is not None
+        members, before, run = step.members, step.before, self.run
+        count, lr, losses = run["steps"] - 1, float(self.param_groups[0]["lr"]), run.setdefault("losses", [])
+        watched = {"gradient/norm": curves.total_norm(step.gradients)}
         if loss is not None:
-            loss = loss.detach() if isinstance(loss, Tensor) else torch.scalar_tensor(float(loss), device="cpu")
-            losses.append(loss := loss.mean() if loss.ndim else loss)
-            if len(losses) > 256:
-                _lowest(losses)
-        lr = float(self.param_groups[0]["lr"])
-        self._report(functools.partial(_report_of, self.run["steps"], temperature, lr, loss, losses))
+            loss = local(loss.detach()) if isinstance(loss, Tensor) else torch.scalar_tensor(float(loss), device="cpu")
+            losses.append(loss := loss.mean())
+            watched["objective/median"] = loss
+            if len(losses) > curves.MOST_LOSSES:
+                curves.lowest(losses)
+        sampling = run.get("temperature")
+        level = heat.Timeline.of(self.total_steps).level(count)
+
+        def report(temperature: Tensor | float = math.inf, **more: Tensor | float | None) -> Report:
+            extras = {tag: value for tag, value in more.items() if value is not None}
+            extras["gradient/norm"] = watched["gradient/norm"]
+            best = None if loss is None else curves.lowest(losses)
+            rate = torch.scalar_tensor(lr, device="cpu")
+            return Report(count, "cooling", count + 1, temperature, loss, best, step=rate, extras=extras)
+
+        def full_report() -> Report:
+            assert before is not None
+            return report(
+                self._temperature(members, count) if sampling is None else sampling,
+                step_length=curves.step_length(members, before),
+                manifold_distance=curves.manifold_distance(members),
+                **{"gradient/noise_ratio": _noise_ratio(members, level, sampling)},
+            )
+
+        if before is None:
+            self._log.skip(count, report, watched)
+        else:
+            self._log.write(full_report)
 
 
-def _lowest(losses: list[Tensor]) -> Tensor:
-    """Replace the losses by their least. One reduction of many costs far less than a minimum in every step."""
-    losses[:] = [torch.stack([loss.to(losses[-1]) for loss in losses]).nan_to_num(math.inf, math.inf).min()]
-    return losses[0]
+def _fraction(name: str, value: Any) -> float:
+    if not 0 <= (fraction := checks.number(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, got {value!r}.")
+    return fraction
 
 
-def _report_of(step: int, temperature: Any, lr: float, loss: Tensor | None, losses: list[Tensor]) -> Report:
-    values, best = (None, None) if loss is None else (loss.clone(), _lowest(losses))
-    return Report(step, "cooling", step + 1, temperature, values, best, step=torch.scalar_tensor(lr, device="cpu"))
+def _batch(member: Member, amplitude: float, fused: bool) -> Batch:
+    group = member.group
+    lr, (beta1, beta2), weight_decay = float(group["lr"]), group["betas"], float(group["weight_decay"])
+    decay = "coupled" if weight_decay else "not"
+    if weight_decay and group["decoupled_weight_decay"]:
+        decay = "not" if member.momentum.manifold.compact else "decoupled"
+    if amplitude > 0:
+        pace = heat.pace_of(member, amplitude)
+        if decay == "decoupled":
+            weight_decay *= lr / pace
+        lr, (beta1, beta2) = pace, heat.HOT_BETAS
+    rates = Rates(lr, beta1, beta2, max(float(group["eps"]), LEAST_EPS), weight_decay, member.state["step"])
+    return Batch(member.momentum, rates, bool(group["maximize"]), decay, member.elementwise, fused, lr > 0)
+
+
+def _sampling_noise(batch: Batch, noise: heat.Noise) -> Tensor | None:
+    friction = 1 - batch.rates.beta1
+    every = min(4, max(1, round(SAMPLING_NOISE_SPAN / friction)))
+    if (batch.rates.step - 1) % every:
+        return None
+    x = batch.points[0].to(batch.averages[0].dtype)
+    return noise.gaussian(batch.momentum, x) * (friction * math.sqrt(every))
+
+
+def _keep_on_manifold(member: Member) -> None:
+    """Project rounding error away, and follow a curvature that the step has changed."""
+    manifold = member.slot.manifold.current()
+    if member.momentum.drifts and member.state["step"] % PROJECT_EVERY == 0:
+        member.write(member.momentum.nearest(member.read()))
+    elif manifold is not member.slot.manifold and member.slot.parameter.grad.layout == torch.strided:  # type: ignore[union-attr]
+        member.write(manifold.momentum().nearest(member.read()))
+
+
+def _noise_ratio(members: list[Member], level: float, temperature: float | None) -> Tensor | float:
+    """The length of a step's noise, taken as a force, over the root mean square gradient. A mean over dimensions."""
+    total: Tensor | float = 0.0
+    for member in members:
+        lr, dim = float(member.group["lr"]), member.slot.manifold.dim
+        if lr > 0 and temperature is not None:
+            square = member.state["exp_avg_sq"].to(members[0].device)
+            variance = 2 * temperature * (square.sqrt() + temperature) / lr * member.momentum.manifold.dim
+            total = total + dim * (variance / square).sqrt()
+        elif lr > 0:
+            amplitude = heat.amplitude_of(member, level)
+            total = total + dim * math.sqrt(2 * amplitude / heat.pace_of(member, amplitude))
+    return total / max(sum(member.slot.manifold.dim for member in members), 1)

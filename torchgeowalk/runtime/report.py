@@ -1,6 +1,7 @@
 """What the engine tells its observers after each stage."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
@@ -20,6 +21,8 @@ class Report:
     best: Tensor | None = None
     acceptance: Tensor | None = None
     step: Tensor | None = None
+    #: Further curves, by their tags.
+    extras: Mapping[str, Tensor | float] = field(default_factory=dict)
 
 
 class Observer(Protocol):
