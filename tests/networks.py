@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import devices
 import torch
 from torch import nn
 
@@ -34,7 +35,7 @@ class Network(nn.Module):
 
 
 def batch(index):
-    x = torch.randn(32, 6, generator=torch.Generator().manual_seed(index))
+    x = devices.randn(32, 6, seed=index)
     return x, x[:, :3].argmax(1)
 
 
@@ -49,6 +50,13 @@ def train(model, optimizer, batches):
 
         loss = optimizer.step(closure)
     return loss.detach()
+
+
+def descend(optimizer, loss, steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
 
 
 def equal(a, b):

@@ -1,10 +1,15 @@
-"""The optimizers against geoopt's RiemannianAdam, and what their loop and their logging cost."""
+"""The optimizers against torch's, geoopt's and POGO, and what their loop and their logging cost.
+
+``--only "Langevin time"`` runs every row that times AnnealedLangevin against a peer.
+"""
 
 import functools
 import itertools
+import runpy
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import geoopt
@@ -16,9 +21,18 @@ from torch.utils.tensorboard import SummaryWriter
 
 import torchgeowalk as gw
 from benchmarks.harness import Options, Row, fastest, timed
-from benchmarks.objectives import ica
+from problems.objectives import ica
 
 Annealing, Langevin, Adam = gw.optim.GeodesicAnnealing, gw.optim.AnnealedLangevin, geoopt.optim.RiemannianAdam
+
+
+#: Each optimizer's best rate for 100 steps on the rotation, on a grid of factors of 2 or 3.
+ROTATION_RATES = {
+    "ours": 2.0,
+    "Adam, orthogonal (exp)": 0.003,
+    "Adam, orthogonal (Cayley)": 0.003,
+    "RiemannianAdam": 0.5,
+}
 
 
 @functools.cache
@@ -74,12 +88,13 @@ def multimodal(options: Options) -> Iterator[Row]:
             scheduler.step()
         return False
 
+    rates = (0.1, 1.0) if options.peers else ()
     found = [count for seed in range(seeds) if (count := annealed(seed))]
-    peers = {f"RiemannianAdam lr={lr}": float(sum(descended(seed, lr) for seed in range(seeds))) for lr in (0.1, 1.0)}
+    peers = {f"RiemannianAdam lr={lr}": float(sum(descended(seed, lr) for seed in range(seeds))) for lr in rates}
     note = (
         f"19 of 20 wanted, within {steps} steps; median {statistics.median(found or [0]):g}, most {max(found or [0])}"
     )
-    if not any(peers.values()):  # no ratio to a count of zero
+    if peers and not any(peers.values()):  # no ratio to a count of zero
         peers, note = {}, note + "; RiemannianAdam 0"
     yield Row("ICA", f"of {seeds} seeds", len(found), peers, correct=options.quick or len(found) >= 19, note=note)
 
@@ -126,8 +141,9 @@ def overhead(options: Options) -> Iterator[Row]:
 def epochs(model: nn.Module, optimizer: torch.optim.Optimizer, count: int) -> float:
     """Train, and return the test accuracy in percent."""
     images, test_images, labels, test_labels = digits()
-    for epoch in range(count):
-        for rows in torch.randperm(len(images), generator=torch.Generator().manual_seed(epoch)).split(64):
+    order = torch.Generator("cpu").manual_seed(0)
+    for _ in range(count):
+        for rows in torch.randperm(len(images), generator=order, device="cpu").split(64):
 
             def closure(rows: Tensor = rows) -> Any:
                 optimizer.zero_grad()
@@ -146,29 +162,149 @@ def accuracy(options: Options) -> Iterator[Row]:
         models = (network(seed, 64, 64, 32, 10) for seed in range(seeds))
         return statistics.mean(epochs(model, kind(model.parameters(), lr=lr), count) for model in models)
 
+    annealed = functools.partial(Langevin, total_steps=count * len(digits()[0].split(64)))
     for lr in (1e-3, 1e-2):
-        ours, peer = mean(Langevin, lr), mean(Adam, lr)
+        ours, peers = mean(annealed, lr), {"RiemannianAdam": mean(Adam, lr)} if options.peers else {}
         name, note = f"Langevin accuracy on digits, lr={lr}", f"{count} epochs, mean of {seeds} seeds; within 1 wanted"
-        yield Row(name, "%", ours, {"RiemannianAdam": peer}, correct=options.quick or ours >= peer - 1, note=note)
-
-
-def step_time(options: Options) -> Iterator[Row]:
-    def seconds(kind: Any, widths: tuple[int, ...], manifold: Any) -> tuple[float, float]:
-        model = network(0, *widths, manifold=manifold)
-        model(torch.randn(64, widths[0])).square().mean().backward()
-        optimizer, steps = kind(model.parameters(), lr=0.01), 1 if options.quick else 64
-        time = fastest(repeat(optimizer.step, steps)) / steps
-        held = sum(
-            value.numel() for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)
+        yield Row(
+            name, "%", ours, peers, correct=options.quick or ours >= max(peers.values(), default=0) - 1, note=note
         )
-        return 1e6 * time, held / sum(parameter.numel() for parameter in model.parameters())
 
-    for widths in [(64, 64, 32, 10), (256, 512, 1024, 10)]:
-        ours, buffers = seconds(Langevin, widths, geoopt.Stiefel())
-        stiefels = {"canonical": geoopt.Stiefel(), "Euclidean": geoopt.EuclideanStiefel()}
-        peers = {f"RiemannianAdam ({name})": seconds(Adam, widths, kind)[0] for name, kind in stiefels.items()}
-        name, note = f"Langevin step, {'-'.join(map(str, widths))} network", f"{buffers:.2f} parameter-sized buffers"
-        yield Row(name, "µs", ours, peers, target=1, lower_is_better=True, correct=buffers <= 3, note=note)
+
+def milliseconds(step: Callable[[], object], steps: int, options: Options) -> float:
+    steps = 1 if options.quick else steps
+    return 1e3 * fastest(repeat(step, steps), 1 if options.quick else 2) / steps
+
+
+def with_gradients(parameters: list[Any]) -> list[Any]:
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    return parameters
+
+
+def plain_step(options: Options) -> Iterator[Row]:
+    def time(kind: Any, width: int, steps: int, **settings: Any) -> float:
+        model = nn.Sequential(*[nn.Linear(width, width) for _ in range(25)])
+        optimizer = kind(with_gradients(list(model.parameters())), weight_decay=0.01, **settings)
+        return milliseconds(optimizer.step, steps, options)
+
+    for width, steps in [(8, 1)] if options.quick else [(64, 200), (512, 30)]:
+        ours = time(Langevin, width, steps, decoupled_weight_decay=True, total_steps=1000)
+        for kind, target in (("foreach", 1.0), ("fused", 0.5)):
+            peers = {f"AdamW ({kind})": time(torch.optim.AdamW, width, steps, **{kind: True})} if options.peers else {}
+            name = f"Langevin time, plain step, 25 layers of {width} x {width}"
+            yield Row(name, "ms", ours, peers, target=target, lower_is_better=True)
+
+
+def parametrized(start: Tensor, kind: str | None) -> nn.Module:
+    """With ``kind=None``, torch's default map."""
+    module = nn.Module()
+    module.weight = nn.Parameter(start.clone())
+    return nn.utils.parametrizations.orthogonal(module, orthogonal_map=kind)
+
+
+def frame_steps(starts: list[Tensor], steps: int, options: Options) -> tuple[float, dict[str, float], str]:
+    """Our time, the peers', and a note on POGO's. A parametrization's step includes its forward and backward."""
+
+    def on(kind: Any, manifold: Any) -> float:
+        parameters = [geoopt.ManifoldParameter(start.clone(), manifold=manifold()) for start in starts]
+        return milliseconds(kind(with_gradients(parameters), lr=0.01).step, steps, options)
+
+    def through(kind: str | None) -> float:
+        modules, gradients = nn.ModuleList(parametrized(x, kind) for x in starts), list(map(torch.randn_like, starts))
+        optimizer = torch.optim.Adam(modules.parameters(), lr=1e-4, fused=True)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            torch.autograd.backward([module.weight for module in modules], gradients)
+            optimizer.step()
+
+        return milliseconds(step, 1, options)
+
+    ours = on(Langevin, geoopt.Stiefel)
+    if not options.peers:
+        return ours, {}, ""
+    peers = {f"RiemannianAdam ({kind.__name__})": on(Adam, kind) for kind in (geoopt.Stiefel, geoopt.EuclideanStiefel)}
+    peers |= {"Adam, orthogonal (default)": through(None), "Adam, orthogonal (Cayley)": through("cayley")}
+    try:
+        from pogo import POGO
+        from pogo.base import VectorAdam
+    except ImportError:
+        return ours, peers, "pogo-torch is not installed"
+    parameters = with_gradients([nn.Parameter(x.reshape(-1, *x.shape[-2:]).mT.contiguous()) for x in starts])
+    time = milliseconds(POGO(parameters, VectorAdam(), lr=0.01).step, steps, options)
+    return ours, peers, f"POGO, which stays near the manifold only for short steps, {time:.4g}"
+
+
+def frames_step(options: Options) -> Iterator[Row]:
+    n, count = (8, 4) if options.quick else (1024, 1000)
+    small = torch.linalg.qr(torch.randn(count, 16, 4))[0].contiguous()
+    cases = {
+        f"{n} x {n}": ([torch.linalg.qr(torch.randn(n, n))[0].contiguous()], 2),
+        f"{count} frames of 16 x 4 in one tensor": ([small], 20),
+        f"{count} frames of 16 x 4, each a parameter": (list(small), 2),
+    }
+    for name, (starts, steps) in cases.items():
+        ours, peers, note = frame_steps(starts, steps, options)
+        yield Row(f"Langevin time, frames step, {name}", "ms", ours, peers, target=2, lower_is_better=True, note=note)
+
+
+def sparse_step(options: Options) -> Iterator[Row]:
+    size, looked_up, width = (100, 8, 4) if options.quick else (10**6, 1024, 32)
+
+    def time(kind: Any, manifold: Any) -> float:
+        table = geoopt.ManifoldParameter(manifold.projx(0.05 * torch.randn(size, width)), manifold=manifold)
+        nn.functional.embedding(torch.randint(size, (looked_up,)), table, sparse=True).sum().backward()
+        optimizer = kind([table], lr=0.01)
+        repeat(optimizer.step, 1 if options.quick else 41)()  # past the one kick, which touches the whole table
+        return milliseconds(optimizer.step, 30, options)
+
+    for manifold in (geoopt.Euclidean(), geoopt.Sphere(), geoopt.PoincareBall()):
+        peers = {"SparseRiemannianAdam": time(geoopt.optim.SparseRiemannianAdam, manifold)} if options.peers else {}
+        name = f"Langevin time, sparse step, {looked_up} of {size:,} rows on {type(manifold).__name__}"
+        yield Row(name, "ms", time(Langevin, manifold), peers, target=0.5, lower_is_better=True)
+
+
+class Rotation:
+    """The problem of examples/language_model.py. It downloads SmolLM2-135M, unless it is to be quick."""
+
+    def __init__(self, options: Options) -> None:
+        self.example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "language_model.py"))
+        torch.manual_seed(0)
+        name = "random" if options.quick else "HuggingFaceTB/SmolLM2-135M"
+        model, rows = self.example["load"](name, self.example["python_manual"](), options.device)
+        self.x, self.held_out = (self.example["activations"](model, part) for part in (rows[:4], rows[-1:]))
+        self.start = self.example["random_hadamard"](self.x.shape[-1])
+
+    def result(self, name: str, lr: float, steps: int) -> tuple[float, float]:
+        """Seconds, and the error on held-out text."""
+        if "orthogonal" in name:
+            module = parametrized(self.start, "cayley" if "Cayley" in name else "matrix_exp")
+            optimizer: Any = torch.optim.Adam(module.parameters(), lr=lr, fused=True)
+        else:
+            module = nn.Module()
+            module.weight = geoopt.ManifoldParameter(self.start.clone(), manifold=geoopt.EuclideanStiefel())
+            kind = functools.partial(Langevin, total_steps=steps) if name == "ours" else Adam
+            optimizer = kind(module.parameters(), lr=lr)
+        torch.manual_seed(0)
+        seconds = timed(lambda: self.example["train"](lambda: module.weight, optimizer, self.x, steps))[0]
+        return seconds, float(self.example["relative_error"](self.held_out, module.weight.detach()))
+
+
+def rotation(options: Options) -> Iterator[Row]:
+    problem, steps = Rotation(options), 4 if options.quick else 100
+    names = [name for name in ROTATION_RATES if name != "ours" and options.peers]
+    results = {name: problem.result(name, ROTATION_RATES[name], steps) for name in names}
+    best = min(results, key=lambda name: results[name][1], default=None)
+    for share in (0.5, 0.75, 1, 1.5, 2) if best else (1,):
+        seconds, error = problem.result("ours", ROTATION_RATES["ours"], int(share * steps))
+        if best is None or error <= results[best][1]:
+            break
+    notes = [f"{name} {reached:.5f} in {time:.1f} s" for name, (time, reached) in results.items()]
+    note = "; ".join([f"ours {error:.5f} in {int(share * steps)} steps", *notes])
+    peers, reached = ({best: results[best][0]}, error <= results[best][1]) if best else ({}, True)
+    name = f"Langevin time, rotation, to the best peer's error after {steps} steps"
+    yield Row(name, "s", seconds, peers, target=2, lower_is_better=True, correct=options.quick or reached, note=note)
 
 
 def gibbs(options: Options) -> Iterator[Row]:
@@ -215,7 +351,10 @@ PARTS = {
     "vectorize": vectorized,
     "overhead": overhead,
     "Langevin accuracy": accuracy,
-    "Langevin step": step_time,
+    "Langevin time, plain step": plain_step,
+    "Langevin time, frames step": frames_step,
+    "Langevin time, sparse step": sparse_step,
+    "Langevin time, rotation": rotation,
     "Langevin's Gibbs law": gibbs,
     "logging": logging,
 }

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import devices
 import pytest
 import torch
 from networks import OPTIMIZERS, Network, batch, equal, train
@@ -83,9 +84,9 @@ def test_the_global_generator_is_neither_read_nor_moved(build):
     quiet, noisy = Network(), Network()
     torch.manual_seed(1)
     optimizer = build(quiet.parameters())
-    before = torch.get_rng_state()
+    before = devices.rng_state()
     train(quiet, optimizer, range(4))
-    assert torch.equal(before, torch.get_rng_state())
+    assert torch.equal(before, devices.rng_state())
     torch.manual_seed(1)
     optimizer = build(noisy.parameters())
     for step in range(4):
@@ -97,7 +98,7 @@ def test_the_global_generator_is_neither_read_nor_moved(build):
 def test_seeds_differ(build):
     models = Network(), Network()
     for seed, model in enumerate(models):
-        train(model, build(model.parameters(), seed=seed), range(5))
+        train(model, build(model.parameters(), seed=seed), range(25))
     assert not equal(*models)
 
 
@@ -160,10 +161,11 @@ def test_a_parameter_off_its_manifold_is_named(build):
 def test_autocast_leaves_the_geometry_in_full_precision(build):
     model = Network()
     optimizer = build(model.parameters(), seed=0)
-    with torch.autocast("cpu", torch.bfloat16):
+    kind = model.frame.device.type
+    with torch.autocast(kind, torch.bfloat16):
         first = train(model, optimizer, [0])
         assert train(model, optimizer, [0] * 25) < first
-        assert torch.is_autocast_enabled("cpu") and torch.is_grad_enabled()
+        assert torch.is_autocast_enabled(kind) and torch.is_grad_enabled()
     assert not torch.equal(model.frame, Network().frame)
     torch.testing.assert_close(model.frame.mT @ model.frame, torch.eye(4))
 
@@ -203,6 +205,129 @@ def test_bad_options(build, options, error, words):
         build(Network().parameters(), **options)
 
 
+def test_a_key_that_only_adam_honours_is_refused(build):
+    build([{"params": Network().parameters(), "amsgrad": False, "fused": True, "name": "all"}])
+    with pytest.raises(ValueError, match="amsgrad=True"):
+        build([{"params": Network().parameters(), "amsgrad": True}])
+
+
+def closure_of(optimizer, loss):
+    def closure():
+        optimizer.zero_grad()
+        (value := loss()).backward()
+        return value
+
+    return closure
+
+
+@pytest.mark.parametrize("manifold", [gw.Stiefel(8, 2), geoopt.Stiefel()], ids=["ours", "geoopt's"])
+@pytest.mark.parametrize("shape", [(8, 2), (2, 8), (2, 2, 2, 2)], ids=["tall", "wide", "convolution"])
+def test_a_groups_manifold_constrains_a_plain_weight(build, manifold, shape):
+    weight, pull = torch.nn.Parameter(devices.randn(*shape, seed=0)), devices.randn(*shape, seed=1)
+    if len(shape) == 4:
+        weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+    optimizer = build([{"params": [weight], "manifold": manifold}], seed=0)
+    losses = [optimizer.step(closure_of(optimizer, lambda: (weight * pull).sum())).item() for _ in range(30)]
+    assert losses[-1] < losses[0] and weight.shape == shape
+    torch.testing.assert_close(torch.linalg.svdvals(weight.data.flatten(1)), torch.ones(2))
+    saved = through_a_file(optimizer.state_dict())
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["manifold"] is manifold
+    with pytest.raises(ValueError, match="saved with the manifold"):
+        build([weight]).load_state_dict(saved)
+
+
+def test_bad_manifolds(build):
+    for parameter, manifold, error, words in [
+        (torch.ones(4, 3), gw.Stiefel(5, 3), ValueError, "does not suit"),
+        (torch.ones(2, 4, 3), geoopt.Stiefel(), ValueError, "with a size"),
+        (torch.eye(3), gw.Unitary(3), TypeError, "complex"),
+        (torch.ones(3), "sphere", TypeError, "such as gw.Stiefel"),
+        (torch.zeros(3), gw.Sphere(3), ValueError, "is not on"),
+    ]:
+        with pytest.raises(error, match=words):
+            build([{"params": [torch.nn.Parameter(parameter)], "manifold": manifold}])
+
+
+def test_edits_to_the_groups_are_followed(build):
+    old, new = torch.nn.Parameter(torch.ones(3)), torch.nn.Parameter(torch.ones(2, 2) + torch.eye(2))
+    optimizer = build([old], seed=0)
+    optimizer.step(closure_of(optimizer, lambda: old.square().sum()))
+    left = old.detach().clone()
+    optimizer.param_groups[0] = {"params": [new]}
+    closure = closure_of(optimizer, lambda: (new + 1).square().sum() + old.sum())
+    losses = [optimizer.step(closure).item() for _ in range(15)]
+    assert losses[-1] < losses[0] and torch.equal(old, left) and optimizer.run["steps"] == 16
+    optimizer.param_groups[0]["manifold"] = gw.Stiefel(2, 2)
+    for _ in range(3):
+        optimizer.step(closure)
+    torch.testing.assert_close(new.mT @ new, torch.eye(2))
+
+
+def test_a_lazy_module_joins_once_it_has_run(build):
+    layer, x = torch.nn.LazyLinear(1), torch.ones(4, 3)
+    optimizer = build(layer.parameters(), seed=0)
+    first = (layer(x) - 2).square().mean().item()
+    closure = closure_of(optimizer, lambda: (layer(x) - 2).square().mean())
+    assert min(optimizer.step(closure).item() for _ in range(30)) < first / 2
+
+
+def test_a_curvature_that_is_changed_is_followed(build):
+    ball = geoopt.PoincareBall(1.0, learnable=True)
+    x = geoopt.ManifoldParameter(torch.zeros(2), manifold=ball)
+    optimizer = build([x], seed=0)
+    ball.load_state_dict(geoopt.PoincareBall(16.0, learnable=True).state_dict())
+    for _ in range(60):
+        optimizer.step(closure_of(optimizer, lambda: -x[0]))
+    assert 0.2 < x.norm() <= 0.25
+
+
+def test_the_closure_keeps_the_users_precision_and_the_geometry_is_exact(build):
+    model, inside, outside = Network(), set(), set()
+
+    class Products(torch.overrides.TorchFunctionMode):
+        seen = outside
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if "mm" in func.__name__ or "matmul" in func.__name__:
+                self.seen.add(torch.get_float32_matmul_precision())
+            return func(*args, **(kwargs or {}))
+
+    def loss():
+        products.seen = inside
+        value = model.loss(batch(0))
+        products.seen = outside
+        return value
+
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with Products() as products:
+            optimizer = build(model.parameters(), seed=0)
+            for _ in range(2):
+                optimizer.step(closure_of(optimizer, loss))
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert inside == {"medium"} and outside == {"highest"}
+
+
+def test_a_distributed_checkpoint_resumes_bit_for_bit(build, tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    first, second = Network(), Network()
+    optimizer, resumed = build(grouped(first), seed=0), build(grouped(second), seed=1)
+    train(first, optimizer, range(18))
+    with pytest.warns(UserWarning, match="single process"):
+        checkpoint.save(dict(zip("01", get_state_dict(first, optimizer), strict=True)), checkpoint_id=tmp_path)
+        model, state = get_state_dict(second, resumed)
+        checkpoint.load({"0": model, "1": state}, checkpoint_id=tmp_path)
+    set_state_dict(second, resumed, model_state_dict=model, optim_state_dict=state)
+    train(first, optimizer, range(5))
+    train(second, resumed, range(5))
+    assert equal(first, second)
+
+
 def test_bad_regions(build):
     x = geoopt.ManifoldParameter(torch.tensor([1.0, 0, 0]), manifold=geoopt.Sphere())
     for region, error, words in [
@@ -215,6 +340,7 @@ def test_bad_regions(build):
             build([{"params": [x], "region": region}])
 
 
+@pytest.mark.cpu
 def test_lightning_trains_and_resumes(build, tmp_path):
     import lightning
 

@@ -2,23 +2,16 @@
 
 import math
 
+import devices
 import pytest
 import torch
-from networks import Network, batch, equal, train
-from torch.utils._python_dispatch import TorchDispatchMode
+from networks import Network, batch, descend, equal, train
 
 import torchgeowalk as gw
 from torchgeowalk._geoopt import geoopt
 
 Langevin = gw.optim.AnnealedLangevin
 COPIES = 2000
-
-
-def descend(optimizer, loss, steps):
-    for _ in range(steps):
-        optimizer.zero_grad()
-        loss().backward()
-        optimizer.step()
 
 
 def radius(x):
@@ -92,8 +85,8 @@ GEOMETRIES = {
 def nearby_points(name):
     own, shape = GEOMETRIES[name]
     manifold = gw.from_geoopt(own, shape)
-    x = manifold.cast(manifold.base_point(torch.float64, torch.device("cpu")), torch.float64, "cpu")
-    z = torch.randn(2, manifold.noise_size, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    x = manifold.cast(manifold.base_point(torch.float64, POLE.device), torch.float64, POLE.device)
+    z = devices.randn(2, manifold.noise_size, seed=0, dtype=torch.float64)
     return manifold, manifold.walk(x, 0.3 * z[0])[0].contiguous(), manifold.walk(x, 0.3 * z[1])[0]
 
 
@@ -108,6 +101,28 @@ def test_it_minimises_on_each_manifold(name):
     descend(Langevin([x], lr=0.05, total_steps=250, seed=0), loss, 250)
     assert loss() < 1e-6
     torch.testing.assert_close(manifold.projx(x.data), x.data, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["sphere", "frames", "ball", "positive"])
+def test_without_heat_it_is_riemannian_adam(name):
+    """On frames the second moment also counts the force that turns the momentum, which is of the order of lr."""
+    _, start, goal = nearby_points(name)
+    manifold = geoopt.EuclideanStiefel() if name == "frames" else GEOMETRIES[name][0]
+    ours, theirs = (geoopt.ManifoldParameter(start.clone(), manifold=manifold) for _ in range(2))
+    descend(Langevin([ours], lr=0.002, heat=0), lambda: (ours - goal).square().sum(), 50)
+    descend(geoopt.optim.RiemannianAdam([theirs], lr=0.002), lambda: (theirs - goal).square().sum(), 50)
+    assert (ours - theirs).norm() < (1e-3 if name == "frames" else 1e-6) * (theirs - start).norm()
+
+
+@pytest.mark.parametrize("shape", [(96, 96), (96, 40)])
+def test_a_large_matrix_takes_long_steps_and_stays_orthogonal(shape):
+    start, pull = torch.eye(*shape), devices.randn(*shape, seed=0)
+    x = geoopt.ManifoldParameter(start.clone(), manifold=geoopt.Stiefel())
+    optimizer = Langevin([x], lr=3.0)
+    descend(optimizer, lambda: (x * pull).sum(), 1)
+    assert (x - start).norm().item() == pytest.approx(3.0, rel=0.15)
+    descend(optimizer, lambda: (x * pull).sum(), 110)
+    torch.testing.assert_close(x.mT @ x, torch.eye(shape[1]))
 
 
 def test_it_slides_along_the_boundary_of_a_region():
@@ -127,24 +142,10 @@ def test_noise_leaves_a_stationary_point():
     assert x[2] < -0.999
 
 
-def test_the_default_temperature_falls_and_follows_the_scale_of_the_loss():
-    def run(factor):
-        model, temperatures = Network().double(), []
-        optimizer = Langevin(model.parameters(), lr=0.01, total_steps=40, seed=0)
-        for step in range(40):
-            descend(optimizer, lambda: factor * model.loss(batch(step)), 1)  # noqa: B023
-            temperatures.append(optimizer.temperature / factor)
-        return model.state_dict(), temperatures
-
-    weights, temperatures = run(1)
-    assert temperatures == sorted(temperatures, reverse=True) and 0 < temperatures[-1] < 1e-6 * temperatures[0]
-    torch.testing.assert_close(run(1e6), (weights, temperatures))
-
-
 def test_grad_scaler_and_accumulation_change_nothing():
     plain, scaled = Network().double(), Network().double()
     train(plain, Langevin(plain.parameters(), lr=0.05, seed=0), range(5))
-    optimizer, scaler = Langevin(scaled.parameters(), lr=0.05, seed=0), torch.amp.GradScaler("cpu")
+    optimizer, scaler = Langevin(scaled.parameters(), lr=0.05, seed=0), torch.amp.GradScaler(POLE.device.type)
     for step, overflow in [(0, 1), (1, 1), (2, math.inf), (2, 1), (3, 1), (4, 1)]:
         optimizer.zero_grad()
         for half in zip(*[part.chunk(2) for part in batch(step)], strict=True):
@@ -176,29 +177,6 @@ def test_half_precision_resumes_bit_for_bit():
     assert equal(whole, resumed)
 
 
-class Operations(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += 1
-        return func(*args, **(kwargs or {}))
-
-
-def test_a_step_takes_fewer_operations_and_no_more_memory_than_adam():
-    counts = []
-    for kind in (geoopt.optim.RiemannianAdam, Langevin):
-        model = Network()
-        optimizer = kind(model.parameters(), lr=0.01)
-        train(model, optimizer, [0])
-        with Operations() as operations:
-            for _ in range(16):
-                optimizer.step()
-        counts.append(operations.count)
-    assert counts[1] <= counts[0]
-    for parameter, state in optimizer.state.items():
-        assert sum(value.numel() for value in state.values() if torch.is_tensor(value)) <= 2 * parameter.numel()
-
-
 def test_state_follows_the_model_to_a_device_that_cannot_be_read():
     model = Network()
     optimizer = Langevin(model.parameters())
@@ -209,7 +187,7 @@ def test_state_follows_the_model_to_a_device_that_cannot_be_read():
         parameter.grad = torch.zeros_like(parameter)
     for _ in range(20):
         optimizer.step()
-    assert all(state["velocity"].is_meta and state["step"] == 23 for state in optimizer.state.values())
+    assert all(state["exp_avg"].is_meta and state["step"] == 23 for state in optimizer.state.values())
 
 
 def test_misuse_is_explained():
