@@ -88,7 +88,11 @@ def work(rank, folder):
         model.register_forward_hook(lambda *_, calls=calls: calls.append(1))
         torch.manual_seed(rank)
         optimizer = build(model.parameters(), writer=folder / name)
-        train(torch.nn.parallel.DistributedDataParallel(model), optimizer, range(rank, 44 if name == "langevin" else 12, 2))
+        train(
+            torch.nn.parallel.DistributedDataParallel(model),
+            optimizer,
+            range(rank, 44 if name == "langevin" else 12, 2),
+        )
         results[name] = {"weights": model.state_dict(), "calls": len(calls)}
 
     x = torch.nn.Parameter(torch.tensor(float(5 + rank)))

@@ -116,9 +116,7 @@ def test_a_sparse_step_is_sparse_adams_and_touches_only_its_rows(manifold):
 def many(count, dtype=torch.float32):
     """So many each of plain tensors, frames and rotations, and a loss."""
     plain = [nn.Parameter(torch.ones(k + 1, dtype=dtype)) for k in range(count)]
-    frames = [
-        geoopt.ManifoldParameter(torch.eye(5, p, dtype=dtype), manifold=geoopt.Stiefel()) for p in (2, 5) * count
-    ]
+    frames = [geoopt.ManifoldParameter(torch.eye(5, p, dtype=dtype), manifold=geoopt.Stiefel()) for p in (2, 5) * count]
     pulls = [devices.randn(*x.shape, seed=seed) for seed, x in enumerate(plain + frames)]
     return plain + frames, lambda: sum((x * pull).sum() for x, pull in zip(plain + frames, pulls, strict=True))
 

@@ -17,7 +17,10 @@ def glass(copies, side=5, dtype=torch.float32):
     couplings = devices.randn(3, side, side, side, seed=0, dtype=dtype)
     start = nn.functional.normalize(devices.randn(copies, side, side, side, 2, seed=1, dtype=dtype), dim=-1)
     spins = geoopt.ManifoldParameter(start, manifold=geoopt.Sphere())
-    return spins, lambda: -sum(j * (spins * spins.roll(1, a + 1)).sum(-1) for a, j in enumerate(couplings)).sum((1, 2, 3))
+    return (
+        spins,
+        lambda: -sum(j * (spins * spins.roll(1, a + 1)).sum(-1) for a, j in enumerate(couplings)).sum((1, 2, 3)),
+    )
 
 
 def test_heat_finds_lower_minima_than_descent():

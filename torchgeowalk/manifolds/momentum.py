@@ -105,10 +105,12 @@ class RotationMomentum(FrameMomentum):
         return (a - a.mT).mul_(0.5)
 
     def blend(self, x: Tensor, m: Tensor, gradient: Tensor, beta: Tensor | float) -> tuple[Tensor, Tensor]:
-        g = self.stored(x, gradient).div_(self.weight)
+        a = x.mT @ gradient
+        g = (a - a.mT).mul_(0.5 / self.weight)
         return g.lerp(m, beta), g.square_().mul_(2 * self.manifold.dim * self.weight)
 
     def advance(self, x: Tensor, m: Tensor, rate: Tensor | float) -> tuple[Tensor, Tensor]:
         # x (I + a/2) (I - a/2)⁻¹ is 2 x (I - a/2)⁻¹ - x, and the transpose of I - a/2 is I + a/2.
-        system = (rate * m).mul_(0.5).add_(linalg.eye(x))
-        return torch.linalg.solve_ex(system, x.mT)[0].mT.mul_(2).sub_(x), m
+        system = (rate * m).mul_(0.5)
+        system.diagonal(dim1=-2, dim2=-1).fill_(1)
+        return torch.linalg.solve_ex(system.mT, x, left=False)[0].mul_(2).sub_(x), m

@@ -15,14 +15,14 @@ from torchgeowalk.optim import curves, heat
 from torchgeowalk.optim.base import AnnealingOptimizer, FullPrecision
 from torchgeowalk.optim.members import Member
 from torchgeowalk.optim.parameters import Slot, local
-from torchgeowalk.optim.updates import Batch, Rates, update
+from torchgeowalk.optim.updates import Batch, Rates, largest_in_point, update
 from torchgeowalk.runtime.report import Report
 from torchgeowalk.runtime.tensorboard import Writer
 from torchgeowalk.schedules import Schedule
 
 LR, BETAS, EPS = 1e-3, (0.9, 0.999), 1e-8  # Adam's defaults
 LEAST_EPS = 1e-20  # so that a gradient of zero gives a step of zero
-PROJECT_EVERY = 16  # steps, in which float32 rounding takes a rotation off its manifold by about 1e-6
+PROJECT_EVERY = 32  # steps, in which float32 rounding takes a rotation off its manifold by about 1e-6
 SAMPLING_NOISE_SPAN = 0.4  # of the momentum's memory: so many steps' noise can be drawn as one without biasing the law
 
 
@@ -341,7 +341,9 @@ def _keep_on_manifold(member: Member) -> None:
     """Project rounding error away, and follow a curvature that the step has changed."""
     manifold = member.slot.manifold.current()
     if member.momentum.drifts and member.state["step"] % PROJECT_EVERY == 0:
-        member.write(member.momentum.nearest(member.read()))
+        x, momentum = member.read(), member.momentum
+        moving = largest_in_point(momentum, member.state["exp_avg_sq"]) > 0
+        member.write(torch.where(moving, momentum.nearest(x), x))
     elif manifold is not member.slot.manifold and member.slot.parameter.grad.layout == torch.strided:  # type: ignore[union-attr]
         member.write(manifold.momentum().nearest(member.read()))
 

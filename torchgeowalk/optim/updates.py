@@ -9,7 +9,6 @@ from torch import Tensor
 from torchgeowalk import _compat
 from torchgeowalk.kernels.reflection import reflect
 from torchgeowalk.manifolds.momentum import GeodesicMomentum, Momentum
-from torchgeowalk.optim.parameters import working
 from torchgeowalk.regions import Region
 from torchgeowalk.target import Geodesics, Target
 
@@ -80,7 +79,7 @@ def update(batches: list[Batch]) -> None:
 
 
 def _widened(tensors: list[Tensor]) -> list[Tensor]:
-    copies = [torch.empty_like(tensor, dtype=working(tensor.dtype)) for tensor in tensors]
+    copies = [torch.empty_like(tensor, dtype=torch.float32) for tensor in tensors]
     _compat.foreach_copy_(copies, tensors)
     return copies
 
@@ -105,7 +104,7 @@ def _foreach_adam(batch: Batch, rates: Rates, points: list[Tensor], gradients: l
     _compat.foreach_addcmul_(batch.squares, gradients, _compat.foreach_mul(gradients, 1 - rates.beta2))
     if batch.moves:
         floor, rate = _corrected(rates)
-        scales = _compat.foreach_add(_compat.foreach_sqrt(batch.squares), floor)
+        scales = _compat.foreach_add(_compat.foreach_sqrt(batch.squares), [floor] * len(points))
         _compat.foreach_addcdiv_(points, batch.averages, _compat.foreach_mul(scales, 1 / rate))
 
 
@@ -130,7 +129,7 @@ def _riemannian_adam(batch: Batch, rates: Rates, x: Tensor, g: Tensor, m: Tensor
         floor, rate = _corrected(rates)
         rate = v.sqrt().add_(floor).reciprocal_().mul_(rate)
         y, average = momentum.advance(_decayed(batch, rates, x), average, rate)
-        if batch.decay != "decoupled":  # a retraction by zero may change the last digit
+        if not momentum.drifts and batch.decay != "decoupled":  # projecting may change a resting point's last digit
             y = torch.where(largest_in_point(momentum, v) == 0, x, y)
         x.copy_(y)
     m.copy_(average)
