@@ -219,7 +219,7 @@ def frame_steps(starts: list[Tensor], steps: int, options: Options) -> tuple[flo
             torch.autograd.backward([module.weight for module in modules], gradients)
             optimizer.step()
 
-        return milliseconds(step, 1, options)
+        return 1e3 * min(timed(step)[0] for _ in range(2))  # up to seconds each
 
     ours = on(Langevin, geoopt.Stiefel)
     if not options.peers:

@@ -117,7 +117,7 @@ def test_without_heat_it_is_riemannian_adam(name):
 @pytest.mark.parametrize("shape", [(96, 96), (96, 40)])
 def test_a_large_matrix_takes_long_steps_and_stays_orthogonal(shape):
     start, pull = torch.eye(*shape), devices.randn(*shape, seed=0)
-    x = geoopt.ManifoldParameter(start.clone(), manifold=geoopt.Stiefel())
+    x = geoopt.ManifoldParameter(start.clone(), manifold=geoopt.EuclideanStiefel())
     optimizer = Langevin([x], lr=3.0)
     descend(optimizer, lambda: (x * pull).sum(), 1)
     assert (x - start).norm().item() == pytest.approx(3.0, rel=0.15)

@@ -99,6 +99,7 @@ class RotationMomentum(FrameMomentum):
     def __init__(self, manifold: "Manifold", weight: float) -> None:
         super().__init__(manifold)
         self.weight = weight
+        self.key = self.key, weight
 
     def stored(self, x: Tensor, v: Tensor) -> Tensor:
         a = x.mT @ v
