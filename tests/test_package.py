@@ -26,7 +26,7 @@ LAYERS = [
     {"smc", "options", "identity"},
     {"gradients"},
     {"calls"},
-    {"search", "annealing", "minimize"},
+    {"minimize"},
     {"sampling"},
     {"volume", "optim", "theory", "testing", "plot"},
 ]

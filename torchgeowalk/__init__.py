@@ -1,7 +1,6 @@
 """Sample, measure and minimise over regions of curved spaces."""
 
 from torchgeowalk import kernels, optim, plot, schedules, testing, theory
-from torchgeowalk.annealing import Minimum, anneal
 from torchgeowalk.checks import ConvergenceWarning
 from torchgeowalk.functions import pointwise
 from torchgeowalk.manifolds import (
@@ -23,6 +22,7 @@ from torchgeowalk.manifolds import (
     Unitary,
     from_geoopt,
 )
+from torchgeowalk.minimize import Minimum, anneal
 from torchgeowalk.regions import Ball, Polytope, Region, Sublevel
 from torchgeowalk.sampling import Estimate, Samples, sample
 from torchgeowalk.volume import Gibbs, log_normalizer, log_volume

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks
-from torchgeowalk.annealing import Minimum
 from torchgeowalk.functions import Function, call
+from torchgeowalk.minimize import Minimum
 from torchgeowalk.sampling import Samples
 
 if TYPE_CHECKING:

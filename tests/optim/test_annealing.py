@@ -205,5 +205,5 @@ def test_several_clouds_resume_bit_for_bit_through_reheats_and_refinement():
         for _ in range(10):
             optimizer.step(lambda: (9 * parts).cos().sum() + parts[0])
         saved = optimizer.state_dict()
-    counts = [cloud["count"] for cloud in saved["annealing"]["run"]["memory"]["clouds"]]
+    counts = [slot["rounds"] for slot in optimizer.run["memory"]["restarts"]["slots"]]
     assert torch.equal(whole, parts) and len(counts) == 2 and sum(counts) > 1

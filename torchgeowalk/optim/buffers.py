@@ -33,7 +33,7 @@ def snapshot(modules: list[nn.Module]) -> Snapshot:
     return [
         (module, name, buffer, buffer.detach().clone())
         for module in modules
-        if module.training and module._buffers
+        if module.training
         for name, buffer in module.named_buffers(recurse=False)
         if buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
     ]

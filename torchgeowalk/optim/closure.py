@@ -9,12 +9,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from torchgeowalk._compat import foreach_copy_
 from torchgeowalk.optim import buffers
 from torchgeowalk.optim.base import FullPrecision
 from torchgeowalk.optim.vectorize import call_vectorized
 
 #: How many candidates ``vectorize=True`` is checked on.
 CHECKED = 5
+#: The share of their range by which its losses may differ from those of separate calls, beyond rounding.
+MISMATCH = 0.01
 STALE = (
     "The closure gave back the very same {} for every candidate, so it ignores the parameters. It must compute the "
     "loss afresh: pass `lambda: loss_fn(model(x), y)`, not `lambda: loss`."
@@ -71,7 +74,7 @@ class Trial:
         return self
 
     def __exit__(self, failure: type | None, *_: object) -> None:
-        torch._foreach_copy_(self.memory, self.original if failure else self.kept)
+        foreach_copy_(self.memory, self.original if failure else self.kept)
         buffers.restore(self.before if failure else self.after)
         for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
             parameter.grad = gradient
@@ -106,7 +109,7 @@ class Trial:
         torch.clear_autocast_cache()
 
     def _call(self, values: Sequence[Tensor]) -> Any:
-        torch._foreach_copy_(self.memory, values)  # type: ignore[arg-type]
+        foreach_copy_(self.memory, values)  # type: ignore[arg-type]
         self._rewind()
         return self.closure()
 
@@ -182,7 +185,7 @@ class Trial:
         expected = None
         if not self.findings.vectorizes and len(batches[0]) > 1:
             expected = self._one_by_one([batch[:CHECKED] for batch in batches])
-            torch._foreach_copy_(self.memory, self.original)
+            foreach_copy_(self.memory, self.original)
 
         def call() -> Any:
             return call_vectorized(self.closure, self.parameters, batches)
@@ -208,7 +211,7 @@ class Trial:
         dtypes += [torch.get_autocast_dtype(kind) for kind in self.precision.autocast]
         rounding = 4 * max(torch.finfo(dtype).eps for dtype in dtypes) * expected.abs().max()
         error = (losses - expected).abs().median()
-        if self._on_any_rank(bool(error > 0.01 * (expected.max() - expected.min()) + rounding)):
+        if self._on_any_rank(bool(error > MISMATCH * (expected.max() - expected.min()) + rounding)):
             raise ValueError(
                 f"vectorize=True gives this closure the losses {losses.tolist()}, but one call for each candidate "
                 f"gives {expected.tolist()}. Scripted modules, and views of parameters that were taken outside the "

@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.manifolds import Euclidean, Manifold, Product
+from torchgeowalk.minimize.starts import UNIFORM_EXTENT
 from torchgeowalk.optim.parameters import Slot, working
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions import Region
+
+FIRST_ANGLE = 1.2  # radians that the first step moves each point of a curved parameter
+TRIAL_STEPS, HALVINGS = 32, 20  # with which a first step is fitted to a region, down to a millionth
 
 
 class Joint:
@@ -17,8 +21,8 @@ class Joint:
 
     def __init__(self, slots: list[Slot]) -> None:
         # Plain tensors go last, as one factor, so that a step's count of operations does not grow with theirs.
-        curved = [slot for slot in slots if type(slot.manifold) is not Euclidean or slot.region is not None]
-        plain = [slot for slot in slots if type(slot.manifold) is Euclidean and slot.region is None]
+        curved = [slot for slot in slots if not slot.plain]
+        plain = [slot for slot in slots if slot.plain]
         rest = [Euclidean(sum(slot.manifold.size for slot in plain))] if plain else []
         self.slots, self.manifold = curved + plain, Product(*[slot.manifold for slot in curved], *rest)
         self.parameters, self.sizes = [slot.parameter for slot in self.slots], [s.manifold.size for s in self.slots]
@@ -26,7 +30,7 @@ class Joint:
         self.device = self.parameters[0].device
         self.region = _Regions(self) if any(slot.region is not None for slot in slots) else None
         self.beta = torch.ones(1, 1, 1, dtype=self.dtype, device=self.device)
-        self._scales: tuple[list[float], Tensor | float] = ([], 1.0)
+        self._scales: tuple[list[float], Tensor | None] = ([], None)
         self._last: tuple[Tensor | None, list[Tensor]] = (None, [])
 
     def read(self) -> Tensor:
@@ -56,7 +60,7 @@ class Joint:
         sizes = {
             index: float(slot.checked().square().mean().sqrt())
             for index, slot in enumerate(self.slots)
-            if type(slot.manifold) is Euclidean
+            if slot.manifold.flat
         }
         usual = min((size for size in sizes.values() if 0 < size < math.inf), default=1.0)
         return [
@@ -64,18 +68,17 @@ class Joint:
             for index, slot in enumerate(self.slots)
         ]
 
-    def per_coordinate(self, factors: list[float]) -> Tensor | float:
-        """One number for each parameter, as one for each coordinate of a step."""
+    def per_coordinate(self, factors: list[float]) -> Tensor | None:
+        """One number for each parameter, as one for each coordinate of a step; or ``None`` if all are 1."""
         if factors != self._scales[0]:
             sizes = torch.tensor([slot.manifold.noise_size for slot in self.slots], device=self.device)
             scales = torch.tensor(factors, dtype=self.dtype, device=self.device).repeat_interleave(sizes)
-            self._scales = factors, scales
+            self._scales = factors, None if all(math.isclose(factor, 1) for factor in factors) else scales
         return self._scales[1]
 
 
 def _unit(manifold: Manifold) -> float:
-    """About a radian for each point."""
-    return min(0.6 * manifold.longest_step, 1.2 * math.sqrt(manifold.factors / manifold.dim))
+    return min(UNIFORM_EXTENT * manifold.longest_step, FIRST_ANGLE * math.sqrt(manifold.factors / manifold.dim))
 
 
 def _within_region(slot: Slot, unit: float) -> float:
@@ -83,11 +86,9 @@ def _within_region(slot: Slot, unit: float) -> float:
     if slot.region is None:
         return unit
     x = slot.checked()
-    z = Randomness(0, x.dtype.to_real(), x.device).normal(32, slot.manifold.noise_size)
-    steps = [unit * 0.5**k for k in range(20)]
-    shares = [
-        float(slot.inside(slot.manifold.walk(x.expand(32, *x.shape), step * z)[0]).float().mean()) for step in steps
-    ]
+    z = Randomness(0, x.dtype.to_real(), x.device).normal(TRIAL_STEPS, slot.manifold.noise_size)
+    steps, starts = [unit * 0.5**k for k in range(HALVINGS)], x.expand(TRIAL_STEPS, *x.shape)
+    shares = [float(slot.inside(slot.manifold.retract(starts, step * z)).float().mean()) for step in steps]
     return next(step for step, share in zip(steps, shares, strict=True) if share >= max(shares) / 2)
 
 

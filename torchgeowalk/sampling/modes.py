@@ -12,12 +12,11 @@ from torch import Tensor
 
 from torchgeowalk import smc
 from torchgeowalk.kernels.global_moves import MixtureProposal
+from torchgeowalk.minimize import descend
+from torchgeowalk.minimize.feasible import feasible_starts, spread_starts
 from torchgeowalk.numerics import HUGE
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling.mode_seeds import mode_seeds
-from torchgeowalk.search.descent import descend
-from torchgeowalk.search.footholds import find_footholds as feasible_starts
-from torchgeowalk.search.footholds import wander as spread_starts
 from torchgeowalk.smc import Population, take
 from torchgeowalk.smc.adaptation import adaptive_step
 from torchgeowalk.smc.initialization import scatter

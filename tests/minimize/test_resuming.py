@@ -29,8 +29,8 @@ def rugged(x):
 )
 @pytest.mark.filterwarnings("ignore::torchgeowalk.ConvergenceWarning")
 def test_a_broken_run_resumes_bit_for_bit(space, options, tmp_path, monkeypatch):
-    mark = Checkpoint.mark
-    monkeypatch.setattr(Checkpoint, "mark", lambda self, name, state, always=False: mark(self, name, state, True))
+    offer = Checkpoint.offer
+    monkeypatch.setattr(Checkpoint, "offer", lambda self, name, snapshot, always: offer(self, name, snapshot, True))
     calls, crash = 0, None
 
     def objective(x):

@@ -1,0 +1,127 @@
+"""All that solvers know of what they minimise."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgeowalk.minimize.archive import Archive
+from torchgeowalk.minimize.objective import Objective, pick
+
+# Draws for each screened start, which find narrow basins in few dimensions and little in many:
+# SCREEN_QUADRATIC / dim² + SCREEN_LINEAR / dim, at most MOST_DRAWS, and at most the budget over FEWEST_STARTS.
+SCREEN_QUADRATIC, SCREEN_LINEAR, MOST_DRAWS, FEWEST_STARTS = 400, 64, 48, 40
+LEAST_PATIENCE = 0.1  # still some 30,000 evaluations of each problem without progress
+STATE_NUMBERS = 2**24  # in the state of one round
+QUARTILES = 1.35  # of a normal law lie this many deviations apart
+
+
+def deviation(values: Tensor) -> Tensor:
+    """Of the finite values along the last axis, from their quartiles, so that outliers do not count. Else 0."""
+    ordered = values.sort(-1)[0]
+    last = ((ordered < math.inf).sum(-1, keepdim=True) - 1).clamp_min(0)
+    quarter = last // 4
+    between = ordered.gather(-1, last - quarter) - ordered.gather(-1, quarter)
+    return (between.squeeze(-1) / QUARTILES).nan_to_num(0, 0, 0)
+
+
+class Problem:
+    """The objective, the starts, the archive of minima, and what a survey has shown. One problem is a batch of one.
+
+    ``starts(count)`` draws points ``(problems, count, *shape)`` from all over the region. An optimizer has none, and
+    its archive stays empty, because its objective may change with every step.
+    """
+
+    _SAVED = ("extent", "barrier", "gradient", "spread", "range", "plateau", "flat", "graded", "unused")
+
+    def __init__(
+        self,
+        objective: Objective,
+        extent: float,
+        starts: Callable[[int], Tensor] | None = None,
+        walkers: int | None = None,
+    ) -> None:
+        self.objective, self.manifold, self.region = objective, objective.manifold, objective.target.region
+        self.random, self.problems = objective.context.random, objective.problems
+        self.archive, self.starts = Archive(objective.fallback), starts
+        #: The user's size for populations.
+        self.walkers = walkers
+        #: The deviation of each coordinate over the region.
+        self.extent = extent
+        #: Whether the objective has a gradient, and whether the region's walls have.
+        self.gradient = self.barrier = False
+        #: For each problem: the deviation of its values over the region, and their range.
+        self.spread = self.range = self.archive.tolerance
+        #: The value of most of the survey's points, if they shared one, and whether all did.
+        self.plateau = self.archive.best
+        self.flat = self.plateau < 0
+        #: Whether values vary around the best point, as those of an indicator do not.
+        self.graded = self.flat
+        #: The survey's points that no island has started from yet, best first.
+        self.unused = objective.fallback[:, None][:, :0]
+
+    @property
+    def descends(self) -> bool:
+        """Whether a descent can reach every minimum. It cannot follow a wall that it cannot see."""
+        return self.gradient and (self.region is None or (self.barrier and not self.region.has_oracle))
+
+    @property
+    def remaining(self) -> float:
+        """Evaluations that the budget still allows."""
+        return self.objective.context.remaining
+
+    @property
+    def patience(self) -> float:
+        """Multiplies limits on effort. In a batch, one hard problem holds up all the others."""
+        return max(self.problems**-0.5, LEAST_PATIENCE)
+
+    @property
+    def draws(self) -> int:
+        """How many draws a screened start is the best of."""
+        dim, budget = self.manifold.dim, self.objective.context.budget
+        return int(max(1, min(SCREEN_QUADRATIC / dim**2 + SCREEN_LINEAR / dim, MOST_DRAWS, budget / FEWEST_STARTS)))
+
+    def capacity(self, numbers: int) -> int:
+        """How many islands or walkers of each problem fit in memory, if each needs so many numbers."""
+        return max(1, STATE_NUMBERS // (self.problems * numbers))
+
+    def draw(self, count: int) -> Tensor:
+        """``count`` fresh points for each problem, ``(problems * count, *shape)``."""
+        assert self.starts is not None
+        return self.starts(count).flatten(0, 1)
+
+    def screen(self, count: int) -> Tensor:
+        """As ``draw``, but each is the best of several. The first are those that the survey found."""
+        x, self.unused = self.unused[:, :count], self.unused[:, :0]
+        missing, by_problem = count - x.shape[1], self.objective.by_problem
+        if missing and self.draws > 1:
+            more = self.draw(max(missing, 4) * self.draws)
+            x = torch.cat(
+                [x, pick(by_problem(more), by_problem(self.objective(more).values).argsort()[:, :missing])], 1
+            )
+        elif missing:
+            x = torch.cat([x, by_problem(self.draw(missing))], 1)
+        return x.flatten(0, 1)
+
+    def per_island(self, values: Tensor, islands: int) -> Tensor:
+        """One value for each problem, in a shape that broadcasts against the ``islands`` of all problems."""
+        return values if self.problems == 1 else values.repeat_interleave(islands // self.problems, 0)
+
+    def standings(self, islands: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For each island: its problem's best value, the lowest at which an island has ended, and the tolerance."""
+        best, ended, tolerance = self.objective.best, self.archive.best, self.archive.tolerance
+        return self.per_island(best, islands), self.per_island(ended, islands), self.per_island(tolerance, islands)
+
+    def size_at(self, x: Tensor) -> Tensor:
+        """For each point, a length against which a step is small or large."""
+        largest = self.manifold.flatten(x).abs().amax(-1)
+        return largest.clamp_min(1).clamp_max(self.extent * math.sqrt(self.manifold.dim))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._SAVED} | {"archive": self.archive.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in self._SAVED})
+        self.archive.load_state_dict(state["archive"])

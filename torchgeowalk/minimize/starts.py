@@ -1,0 +1,65 @@
+"""Points that are spread over the region, for islands to start from."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgeowalk.minimize.feasible import feasible_starts, spread_starts
+from torchgeowalk.runtime.context import Context
+from torchgeowalk.smc.initialization import starting_points
+from torchgeowalk.target import Target
+
+SAMPLE = 32  # points from which the region's extent is measured
+# Filling a region takes a walk, whose cost depends little on the count: so many points, in so many numbers at most.
+REFILL, REFILL_NUMBERS = 256, 2**18
+UNIFORM_EXTENT = 0.6  # the deviation of a coordinate over a whole compact manifold, in its longest steps
+
+
+class Starts:
+    """A pool of points ``(problems, k, *shape)``, refilled as it is drawn from. It never calls the objective."""
+
+    def __init__(
+        self, context: Context, target: Target, init: Tensor | None, state: dict[str, Any] | None = None
+    ) -> None:
+        self.context, self.target, self.init = context, target, init
+        self.whole = target.region is None and target.manifold.compact
+        if state is None:
+            self.feasible = feasible_starts(context, target, init)
+            self.pool = self._fill(SAMPLE)
+        else:
+            self.feasible, self.pool = state["feasible"], state["pool"]
+
+    def _fill(self, count: int) -> Tensor:
+        if not self.whole:
+            count = max(count, min(REFILL, REFILL_NUMBERS // (self.target.manifold.size * self.target.problems)))
+        if self.feasible is not None:
+            return spread_starts(self.context, self.target, self.feasible, count)
+        return starting_points(self.context, self.target, 1, count, self.init)[:, 0]
+
+    def peek(self, count: int) -> Tensor:
+        if self.pool.shape[1] < count:
+            self.pool = torch.cat([self.pool, self._fill(count)], 1)
+        return self.pool[:, :count]
+
+    def draw(self, count: int) -> Tensor:
+        """``(problems, count, *shape)``."""
+        x = self.peek(count)
+        self.pool = self.pool[:, count:]
+        return x
+
+    def extent(self) -> float:
+        """The deviation of each coordinate over the region."""
+        manifold = self.target.manifold
+        if self.whole and manifold.longest_step < math.inf:
+            return UNIFORM_EXTENT * manifold.longest_step
+        x, y = self.peek(SAMPLE).chunk(2, 1)
+        if manifold.has_distance:
+            distances = manifold.dist(x, y).nan_to_num(posinf=math.nan)
+        else:
+            distances = manifold.flatten(x - y).norm(dim=-1)
+        return min(float(distances.nanmedian()) / math.sqrt(2 * manifold.dim), manifold.longest_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"feasible": self.feasible, "pool": self.pool}
