@@ -14,7 +14,10 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Adaptive(Schedule):
-    """Cool as fast as the population's spread of values allows, and reheat on restarts. It needs no scale."""
+    """Needs no scale. With a ``kernel``, population annealing cools as fast as keeps its resampling weights even.
+
+    With none, the default solvers run, which narrow by themselves and restart.
+    """
 
 
 class Fixed(Schedule):
@@ -24,7 +27,16 @@ class Fixed(Schedule):
     steps: int | None = None
 
     def at(self, stage: int, dim: int, spread: float) -> float:
-        """The temperature of a stage, counted from 0. ``spread`` is the range of the objective at the start."""
+        """The temperature of a stage.
+
+        Args:
+            stage: Counted from 0.
+            dim: The dimension of the space.
+            spread: The range of the objective at the start.
+
+        Returns:
+            A positive number, in the objective's units.
+        """
         raise NotImplementedError
 
     def final(self, dim: int) -> float | None:
@@ -34,10 +46,18 @@ class Fixed(Schedule):
 
 @dataclass(frozen=True)
 class Geometric(Fixed):
-    """``start * ratio ** stage``. A ratio of 1 holds the temperature.
+    """``start * ratio ** stage``.
 
-    >>> Geometric(8.0, 0.5).at(stage=2, dim=3, spread=1.0)
-    2.0
+    Args:
+        start: The first temperature, in the objective's units.
+        ratio: At most 1, which holds the temperature.
+
+    Example:
+        >>> Geometric(8.0, 0.5).at(stage=2, dim=3, spread=1.0)
+        2.0
+
+    References:
+        Kirkpatrick, Gelatt and Vecchi (1983), "Optimization by simulated annealing".
     """
 
     start: float
@@ -59,11 +79,21 @@ class GoyalShetty(Fixed):
 
     In dimension n, each stage cools by ``1 - 1/√n``, down to ``epsilon * failure_probability / (n + 1)``. A draw at
     that temperature is within ``epsilon`` of the minimum, except with ``failure_probability``. The ratio would be 0
-    in dimension 1, which takes that of dimension 2. ``start`` defaults to the observed range of the objective.
-    ``steps`` in each stage default to an empirical number, because Theorem 4 gives no constants.
+    in dimension 1, which takes that of dimension 2.
 
-    >>> GoyalShetty(0.1, 0.1).at(stage=1, dim=4, spread=6.0)
-    3.0
+    Args:
+        epsilon: The error allowed, in the objective's units.
+        failure_probability: Of one trial, below 1.
+        start: The first temperature. By default the observed range of the objective.
+        steps: Of the walk in each stage. The default is empirical, because Theorem 4 gives no constants.
+
+    Example:
+        >>> GoyalShetty(0.1, 0.1).at(stage=1, dim=4, spread=6.0)
+        3.0
+
+    References:
+        Goyal and Shetty (2019), "Sampling and optimization on convex sets in Riemannian manifolds of non-negative
+        curvature".
     """
 
     epsilon: float

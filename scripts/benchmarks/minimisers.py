@@ -1,5 +1,6 @@
 """Other libraries' global minimisers. Each restarts for ever, until the judge that it calls raises ``Over``."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -11,13 +12,16 @@ import cma
 import numpy
 import pymanopt
 import scipy.optimize
+import threadpoolctl
 import torch
 from cbx.dynamics import CBO
 from numpy.random import Generator
 from torch import Tensor
 
 import torchgeowalk as gw
-from benchmarks.objectives import Problem
+from problems.objectives import Problem
+
+BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
 class Over(Exception):
@@ -185,3 +189,9 @@ PEERS: dict[str, tuple[Callable[[Judge, Generator], None], bool]] = {
     "pymanopt swarm": (particle_swarm, False),
     "CBX": (consensus, False),
 }
+
+
+def attempt(name: str, judge: Judge, seed: int) -> None:
+    # The objective keeps both cores. Idle BLAS threads would fight it for them, and slow SciPy twentyfold.
+    with contextlib.suppress(Over), numpy.errstate(all="ignore"), BLAS.limit(limits=1):
+        PEERS[name][0](judge, numpy.random.default_rng(seed))

@@ -5,7 +5,6 @@ are quick. A peer gets the same seeds in turn until its allowance of time is spe
 it spent, a lower bound, marked ">". ``--only`` gives the peers twice as long.
 """
 
-import contextlib
 import statistics
 import warnings
 from collections.abc import Iterator
@@ -13,17 +12,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy
-import threadpoolctl
 import torch
 
 import torchgeowalk as gw
-from benchmarks import objectives
 from benchmarks.harness import Options, Row, timed
-from benchmarks.minimisers import PEERS, Judge, Over
-from benchmarks.objectives import Problem
+from problems import objectives
+from problems.objectives import Problem
 
-BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
 #: Seeds beyond the fewest are run until this many seconds are spent.
 FEWEST, MOST, SECONDS = 10, 100, 3
 #: Seconds for one run of ours: on a problem with a target, and on the others.
@@ -57,19 +52,23 @@ def _anneal(problem: Problem, seed: int, **options: Any) -> tuple[float, int, bo
     return seconds, best.evaluations, inside and float(problem.objective(x)) <= problem.goal + 1e-12 * abs(problem.goal)
 
 
-def _peer(name: str, problem: Problem, seeds: int, allowance: float) -> Spent:
-    def attempt(judge: Judge, seed: int) -> None:
-        # The objective keeps both cores. Idle BLAS threads would fight it for them, and slow SciPy twentyfold.
-        with contextlib.suppress(Over), numpy.errstate(all="ignore"), BLAS.limit(limits=1):
-            PEERS[name][0](judge, numpy.random.default_rng(seed))
+def _peers(problem: Problem, seeds: int, allowance: float) -> dict[str, Spent]:
+    from benchmarks.minimisers import PEERS, Judge, attempt  # which imports the other libraries
 
-    attempt(Judge(problem, 0.02), 0)  # untimed, for imports and caches
-    spent = Spent()
-    for seed in range(seeds):
-        if spent.seconds < allowance:
-            judge = Judge(problem, allowance - spent.seconds)
-            spent.add(timed(partial(attempt, judge, seed))[0], judge.evaluations, judge.reached)
-    return spent
+    peers = {}
+    for name, (_, uses_gradient) in PEERS.items():
+        if name == "pymanopt CG" and not problem.gradient:
+            continue
+        # In many dimensions, the peers that are worth the time are those that suit the problem.
+        suits = uses_gradient == problem.gradient or problem.manifold.dim < 20
+        seconds, spent = allowance if suits else allowance / 5, Spent()
+        attempt(name, Judge(problem, 0.02), 0)  # untimed, for imports and caches
+        for seed in range(seeds):
+            if spent.seconds < seconds:
+                judge = Judge(problem, seconds - spent.seconds)
+                spent.add(timed(partial(attempt, name, judge, seed))[0], judge.evaluations, judge.reached)
+        peers[name + (f" ({spent.successes} reached)" if spent.successes else " >")] = spent
+    return peers
 
 
 def _race(problem: Problem, options: Options, target: float | None) -> Iterator[Row]:
@@ -81,17 +80,10 @@ def _race(problem: Problem, options: Options, target: float | None) -> Iterator[
         seeds += 1
     allowance = max(ALLOWANCE, 3 * ours.each("seconds") if target else 0) * (2 if options.only else 1)
     allowance = 0.02 if quick else allowance
-    peers = {}
-    for name, (_, uses_gradient) in PEERS.items():
-        if name == "pymanopt CG" and not problem.gradient:
-            continue
-        # In many dimensions, the peers that are worth the time are those that suit the problem.
-        suits = uses_gradient == problem.gradient or problem.manifold.dim < 20
-        spent = _peer(name, problem, seeds, allowance if suits else allowance / 5)
-        peers[name + (f" ({spent.successes} reached)" if spent.successes else " >")] = spent
+    peers = _peers(problem, seeds, allowance) if options.cpu_peers else {}
     # A lower bound says nothing against a peer that did arrive.
     arrived = {name: spent for name, spent in peers.items() if spent.successes}
-    longest = max(peers.values(), key=lambda spent: spent.seconds).seconds
+    longest = max((spent.seconds for spent in peers.values()), default=0)
     rivals = arrived or {name: spent for name, spent in peers.items() if spent.seconds > longest / 2}
     failed = ", ".join(f"{name} {spent.seconds:.2g} s" for name, spent in peers.items() if name not in rivals)
     note, correct = f"{ours.successes} of {seeds} reached", quick or target is None or ours.successes > 0

@@ -43,7 +43,7 @@ def pose(manifold, function, batch=None, sampling=False, walkers=None):
     context = Context(Randomness(0, DOUBLE, beta.device), compile=False)
     target = Target(manifold, None, function, sampling, batch, Geodesics(manifold), beta)
     starts = Starts(context, target, None)
-    return Problem(Objective(context, target, starts.pool[:, 0]), starts.extent(), starts.draw, walkers)
+    return Problem(Objective(context, target, starts.fallback), starts.extent, starts.draw, walkers)
 
 
 @pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)

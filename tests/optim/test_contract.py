@@ -252,8 +252,6 @@ def test_bad_manifolds(build):
 def test_edits_to_the_groups_are_followed(build):
     old, new = torch.nn.Parameter(torch.ones(3)), torch.nn.Parameter(torch.ones(2, 2) + torch.eye(2))
     optimizer = build([old], seed=0)
-    if isinstance(optimizer, gw.optim.GeodesicAnnealing):
-        pytest.xfail("GeodesicAnnealing does not yet start again when a parameter changes its shape")
     optimizer.step(closure_of(optimizer, lambda: old.square().sum()))
     left = old.detach().clone()
     optimizer.param_groups[0] = {"params": [new]}

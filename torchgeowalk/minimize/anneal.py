@@ -1,17 +1,16 @@
 """The public call."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchgeowalk import checks, smc, verdict
-from torchgeowalk.calls import Call, open_call
+from torchgeowalk import checks, verdict
+from torchgeowalk.calls import open_call
 from torchgeowalk.functions import Function
 from torchgeowalk.gradients import implicit
-from torchgeowalk.gradients.attach import manifold_moves, refusal, wants_gradient
+from torchgeowalk.gradients.attach import refusal
 from torchgeowalk.kernels import GeodesicWalk, Kernel
 from torchgeowalk.minimize import conclusion
 from torchgeowalk.minimize.migration import upgrade
@@ -107,18 +106,17 @@ def anneal(
     schedule = schedule or Adaptive()
     earlier = init.point.detach() if isinstance(init, Minimum) else None
     options = options if earlier is None else options.following(earlier)
-    grad_enabled = torch.is_grad_enabled()
+    differentiable = torch.is_grad_enabled()
     settings = {"schedule": schedule, "max_evaluations": budget, "stop_below": stop_below, "gradient": gradient}
     with open_call("anneal", space, objective, options, settings, upgrade=upgrade, earlier=earlier) as call:
         starts = call.init if earlier is None else _warm_starts(call.target, earlier)
         annealing = None
         if kernel is not None or isinstance(schedule, Fixed):
             annealing = PopulationAnnealing(kernel or GeodesicWalk(), schedule, starts)
-        differentiable = functools.partial(_is_differentiable, call, grad_enabled)
         search = Search(call, starts, annealing, gradient, stop_below, differentiable)
         best, doubts = conclusion.conclude(search, conclusion.pool(search, _run(search)))
     verdict.warn(verdict.messages(doubts, call.target.batch))
-    return _with_gradients(search, best) if grad_enabled and search.differentiable else best
+    return _with_gradients(search, best) if search.sources else best
 
 
 def _run(search: Search) -> str:
@@ -151,34 +149,14 @@ def _warm_starts(target: Target, point: Tensor) -> Tensor | None:
     return x if target.inside(x).all() else None
 
 
-def _live(call: Call) -> Target:
-    """The target with the user's own region, whose tensors have their gradients."""
-    return call.target.but(region=call.region and call.region.renewed(call.target.batch))
-
-
-def _is_differentiable(call: Call, grad_enabled: bool, x: Tensor) -> bool:
-    """Whether anything that the minimum depends on wants a gradient. ``x`` is a point inside for each problem."""
-    if not grad_enabled:
-        return False
-    x = x[:, None, None]
-    with torch.enable_grad():
-        try:
-            function = wants_gradient(lambda: smc.moves.values(call.driver, call.target, x))
-        except RuntimeError:  # code such as model(x).numpy(), which needs gradients off; a true fault will recur
-            return False
-        region = _live(call).region
-        walls = region is not None and region.has_levels and wants_gradient(lambda: region.levels(x))
-        return function or walls or manifold_moves(call.target.manifold, call.target.beta)
-
-
 def _with_gradients(search: Search, best: Minimum) -> Minimum:
     if search.averaging is not None or best.reason in ("interrupted", "unbounded"):
-        zero = refusal(best.value, "A minimum that is noisy, unbounded or interrupted has no gradient. Detach it.")
-        point = best.point + zero.to(best.point.dtype).sum()
-        return dataclasses.replace(best, point=point, value=best.value + zero)
+        reason = "A minimum that is noisy, unbounded or interrupted has no gradient. Detach it."
+        zero = refusal(best.value, reason, search.sources)
+        return dataclasses.replace(best, point=best.point + zero.to(best.point.dtype), value=best.value + zero)
     x = best.point.view(-1, *search.problem.manifold.shape)
     with full_precision(x.device):
-        point, value = implicit.attach(_live(search.call), x, best.value.view(-1), search.problem.size_at(x))
+        point, value = implicit.attach(search.live, x, best.value.view(-1), search.problem.size_at(x))
     evaluations = best.evaluations + implicit.EVALUATIONS * search.context.ranks.size
     point, value = point.view_as(best.point), value.view_as(best.value)
     return dataclasses.replace(best, point=point, value=value, evaluations=evaluations)

@@ -1,7 +1,7 @@
 """The minima at which independent islands have ended, for each problem."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class Archive:
         self.entries = {name: torch.cat([old, entries[name]], 1) for name, old in self.entries.items()}
         self.entries = self._select(self.entries["values"].argsort(dim=-1, stable=True))
         if self.entries["values"].shape[1] > 2 * KEPT:
-            self.extend(self.take_losers(KEPT))
+            self.replace_losers(self.losers(KEPT))
 
     def _select(self, index: Tensor) -> dict[str, Tensor]:
         return {name: pick(field, index) for name, field in self.entries.items()}
@@ -63,8 +63,8 @@ class Archive:
         """How many islands have ended as low as each problem's ``value``."""
         return (self.entries["count"] * self._as_low_as(value)).sum(-1)
 
-    def take_losers(self, count: int) -> dict[str, Tensor]:
-        """Leave one entry, for all that agree with the best, and return up to ``count`` of the others.
+    def losers(self, count: int) -> dict[str, Tensor]:
+        """Up to ``count`` of the entries that do not agree with the best.
 
         They are the lowest, and some from all ranks, since the lowest may all be bound for one minimum.
         """
@@ -75,10 +75,13 @@ class Archive:
         rank = torch.arange(min(count, int(available.max())), device=values.device)
         rank = torch.where(rank < half, rank, half + (rank - half) * (available - half).clamp_min(half) // half)
         losers = self._select((first + rank).clamp_max(values.shape[1] - 1))
-        losers["values"] = losers["values"].masked_fill(rank >= available, math.inf)
+        return losers | {"values": losers["values"].masked_fill(rank >= available, math.inf)}
+
+    def replace_losers(self, losers: dict[str, Tensor]) -> None:
+        """Keep only these, and one entry for all that agree with the best."""
         agreeing = self.agreeing(self.best)[:, None]
         self.entries = {name: field[:, :1] for name, field in self.entries.items()} | {"count": agreeing}
-        return losers
+        self.extend(losers)
 
     def runners_up(self, best: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
         """Points, values and counts ``(problems, k)`` of the minima that are surely above ``best`` and apart.
@@ -92,12 +95,6 @@ class Archive:
         index, count = table.unbind(-1)
         entries = self._select(index)
         return entries["points"], entries["values"].masked_fill(count == 0, math.inf), count
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
 
 
 def _distinct(

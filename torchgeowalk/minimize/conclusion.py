@@ -42,10 +42,10 @@ def pool(search: Search, reason: str) -> str:
     mine = {"point": objective.point, "best": objective.best, "tolerance": problem.archive.tolerance}
     mine |= {"stderr": search.averaging.stderr if search.averaging else torch.zeros_like(objective.best)}
     mine |= {"flat": problem.flat, "plateau": problem.plateau}
-    rest = reason, context.evaluations, search.quorum, search.history, problem.archive.state_dict()
+    rest = reason, context.evaluations, search.history, vars(problem.archive)
     sent = tree_map_only(Tensor, lambda tensor: tensor.cpu().clone(), (mine, *rest))
     everyone = tree_map_only(Tensor, lambda tensor: tensor.to(context.random.device), context.ranks.gather(sent))
-    standings, reasons, counts, quorums, histories, archives = zip(*everyone, strict=True)
+    standings, reasons, counts, histories, archives = zip(*everyone, strict=True)
 
     stacked = {name: torch.stack([theirs[name] for theirs in standings], 1) for name in mine}
     winners = stacked["best"].argmin(-1)
@@ -59,7 +59,8 @@ def pool(search: Search, reason: str) -> str:
         archive.islands, archive.stranded = archive.islands + theirs["islands"], archive.stranded + theirs["stranded"]
     if search.averaging is not None:
         search.averaging.stderr = won["stderr"]
-    context.evaluations, search.quorum, search.history = sum(counts), max(quorums), histories[int(winners[0])]
+    context.evaluations = sum(counts)
+    search.history = histories[int(winners[0])]
     return next((first for first in _PRECEDENCE if first in reasons), reasons[int(winners[0])])
 
 
@@ -80,7 +81,11 @@ def conclude(search: Search, reason: str) -> tuple[Minimum, list[verdict.Doubt]]
         stopping.among_needles(problem),
     )
     # A run that a limit cut short may have had too few islands for their agreement to mean much.
-    agreed = stopping.settled(problem) if reason in ("max_evaluations", "max_seconds") else agreeing >= search.quorum
+    agreed = stopping.settled(problem) if reason in ("max_evaluations", "max_seconds") else agreeing >= stopping.QUORUM
+    if reason == "schedule" and search.annealing is not None and search.annealing.paper:
+        # One lucky trial says little, and the paper promises success for most.
+        islands = problem.archive.islands
+        agreed = agreeing >= (islands // 2).clamp_min(stopping.QUORUM).minimum(islands)
     unsure = unbounded | needles | ~agreed | (reason == "interrupted")
     if objective.stop_below is not None:  # a noisy value may be below the goal by luck, so its own test has decided
         unsure &= reason != "stop_below" if objective.noisy else best > objective.stop_below

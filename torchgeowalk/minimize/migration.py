@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgeowalk.minimize.noise import REPEATS
-
 
 def upgrade(records: dict[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:
     """A ``Search`` with the old run's best point, minima, history and walkers. Other rounds under way begin again."""
@@ -17,7 +15,7 @@ def upgrade(records: dict[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:
     objective, plan = run.objective, getattr(run.plan, "kind", None)
     best = _doubles(objective.value)
     point = objective.point.reshape(run.home.shape)
-    problem = {"extent": None, "barrier": None, "gradient": run.gradient and plan != "Averaging"}
+    problem = {"gradient": run.gradient and plan != "Averaging", "calibrated": best + math.inf}
     problem |= {"spread": _doubles(run.spread), "range": run.ranges, "unused": run._pool[:, :0]}
     if run.kind == "BatchRun":
         flat = run.ranges == 0
@@ -27,10 +25,10 @@ def upgrade(records: dict[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:
         plateau = getattr(run, "_plateau", math.inf)
         problem |= {"flat": flat, "plateau": _doubles(plateau), "archive": _archive(run.tally, point, plateau)}
     problem["graded"] = torch.zeros_like(flat)
-    state = {"reason": run.reason, "done": run.reason is not None, "quorum": run.quorum, "problem": problem}
-    state |= {"differentiable": run.differentiable, "calibrated": best + math.inf, "fallback": run.home}
-    state["objective"] = {"point": point, "best": best, "effort": objective.effort, "width": objective.width}
-    state["starts"] = {"feasible": getattr(run, "_footholds", None), "pool": run._pool}
+    state = {"reason": run.reason, "done": run.reason is not None, "problem": problem}
+    problem["objective"] = {"point": point, "best": best, "effort": objective.effort, "width": objective.width}
+    state["starts"] = {"feasible": getattr(run, "_footholds", None), "pool": run._pool, "fallback": run.home}
+    state["starts"]["sample"] = run._sample
     state["history"] = {
         "temperature": [_doubles(temperature)[None] for temperature, _, _ in run.stages],
         "best": [_doubles(value)[None] for _, value, _ in run.stages],
@@ -38,7 +36,7 @@ def upgrade(records: dict[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:
     }
     state["averaging"] = None
     if plan == "Averaging":
-        state["averaging"] = {"repeats": min(run.plan.repeats, REPEATS), "stderr": _doubles(run.stderr)}
+        state["averaging"] = {"repeats": run.plan.repeats, "stderr": _doubles(run.stderr)}
         state["averaging"] |= {"candidate": run.plan.centre[None], "done": state["done"] or not run.plan.repeats}
     if plan == "Classical" and run.plan.stages:
         position, _, lowered = run.plan.population.state.fields[:3]

@@ -89,15 +89,14 @@ class Averaging:
         self.objective.replace_best(self.objective.point, means[:, 0])
         self.stderr, self.done = errors[:, 0], True
 
-    def settings(self) -> dict[str, Any]:
+    def own_state(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("repeats", "stderr", "candidate", "done")}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"own": self.settings(), "objective": self.objective.state_dict(), "problem": self.problem.state_dict()}
+        return {"own": self.own_state(), "problem": self.problem.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state["own"])
-        self.objective.load_state_dict(state["objective"])
         self.problem.load_state_dict(state["problem"])
 
 

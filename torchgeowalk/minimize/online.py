@@ -28,8 +28,7 @@ ENDING, ENDING_STEPS = 0.3, 30  # the most of ``total_steps`` that the ending ta
 #: Successive rounds start this far from the best point, and with this step, both in extents. A better minimum often
 #: lies near a good one, where a narrow distribution finds it and a wide one falls back. ``None`` draws the compact
 #: factors anew, which alone reaches their other components, and gains more than a wide round at the best point.
-REHEATS = {"free": ((0.0, 1.0), (0.0, 4.0), (1.5, 0.3)), "compact": ((None, 1.0), (None, 1.0), (1.5, 0.3))}
-REHEATS["mixed"] = (*REHEATS["free"], (None, 1.0))
+HERE, WIDE, NEAR, DRAWN = (0.0, 1.0), (0.0, 4.0), (1.5, 0.3), (None, 1.0)
 FAR = 8.0  # extents from the best point, where all but the first slot begin: as good as anywhere, unless lr is small
 HALVINGS = 8  # of a hop that would leave the region
 # Heat is how far a population's mean value lies above the bottom, in a quadratic well.
@@ -144,8 +143,9 @@ class Reheating(CMAES):
             return self.polish(problem, x)
         if not rounds:
             return self.init(problem, _hop(problem, x, 0 if self.first else FAR), self.best_step)
-        drawable = manifold.has_reference and manifold.free_size < manifold.dim
-        cycle = REHEATS["free" if not drawable else "compact" if manifold.compact else "mixed"]
+        cycle: list[tuple[float | None, float]] = [HERE, WIDE, NEAR]
+        if manifold.has_reference and manifold.free_size < manifold.dim:
+            cycle = [DRAWN, DRAWN, NEAR] if manifold.compact else [*cycle, DRAWN]
         hop, step = cycle[rounds % len(cycle)]
         if hop is None:
             return self.init(problem, x, step * problem.extent) | {"draws": True}

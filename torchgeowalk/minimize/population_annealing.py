@@ -12,7 +12,6 @@ from torchgeowalk.minimize.archive import Minima
 from torchgeowalk.minimize.objective import pick
 from torchgeowalk.minimize.problem import Problem
 from torchgeowalk.minimize.solver import Progress, Solver, State
-from torchgeowalk.minimize.stopping import QUORUM
 from torchgeowalk.numerics import HUGE, TINY
 from torchgeowalk.schedules import Fixed, GoyalShetty, Schedule
 from torchgeowalk.smc.paths import ESS_FRACTION, next_beta, to_beta
@@ -62,10 +61,6 @@ class PopulationAnnealing(Solver):
     @property
     def paper(self) -> bool:
         return isinstance(self.schedule, GoyalShetty)
-
-    def quorum(self, islands: int) -> int:
-        """How many islands must agree. One lucky trial says little, and the paper promises success for most."""
-        return min(max(QUORUM, islands // 2), islands) if self.paper else QUORUM
 
     def _steps(self, problem: Problem) -> int:
         return getattr(self.schedule, "steps", None) or self.steps or STAGE_STEPS + 4 * problem.manifold.dim

@@ -34,7 +34,7 @@ class Problem:
     its archive stays empty, because its objective may change with every step.
     """
 
-    _SAVED = ("extent", "barrier", "gradient", "spread", "range", "plateau", "flat", "graded", "unused")
+    _SAVED = ("gradient", "spread", "range", "plateau", "flat", "graded", "calibrated", "unused")
 
     def __init__(
         self,
@@ -59,6 +59,8 @@ class Problem:
         self.flat = self.plateau < 0
         #: Whether values vary around the best point, as those of an indicator do not.
         self.graded = self.flat
+        #: The best values at which the archive's tolerance was measured.
+        self.calibrated = self.archive.best
         #: The survey's points that no island has started from yet, best first.
         self.unused = objective.fallback[:, None][:, :0]
 
@@ -120,8 +122,10 @@ class Problem:
         return largest.clamp_min(1).clamp_max(self.extent * math.sqrt(self.manifold.dim))
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._SAVED} | {"archive": self.archive.state_dict()}
+        parts = {"objective": self.objective.state_dict(), "archive": dict(vars(self.archive))}
+        return {name: getattr(self, name) for name in self._SAVED} | parts
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update({name: state[name] for name in self._SAVED})
-        self.archive.load_state_dict(state["archive"])
+        vars(self.archive).update(state["archive"])
+        self.objective.load_state_dict(state["objective"])

@@ -17,12 +17,9 @@ SHARES = (0.02, 0.1, 0.25)  # of the way to the best point, at which the objecti
 def confirm_runners_up(problem: Problem) -> None:
     """Finish the descents of the best losers, and forget those that were only on their way to the best minimum."""
     archive, objective, manifold = problem.archive, problem.objective, problem.manifold
-    whole = archive.state_dict()
-    losers = archive.take_losers(CANDIDATES)
+    losers = archive.losers(CANDIDATES)
     if not losers["values"].numel():
         return
-    winners = archive.state_dict()
-    archive.load_state_dict(whole)  # in case the run is stopped on the way
     missing = losers["values"] == math.inf
     if problem.gradient:
         solver = bfgs_for(problem)(archive.tolerance / 4, STEPS + 2 * manifold.dim)
@@ -33,5 +30,4 @@ def confirm_runners_up(problem: Problem) -> None:
     ways = torch.stack([objective(manifold.projx(x.lerp(best, share)).flatten(0, 1)).values for share in SHARES])
     above = losers["values"] > (archive.best + archive.tolerance)[:, None]
     downhill = (ways.view(-1, *above.shape) < losers["values"]).all(0) & above
-    archive.load_state_dict(winners)
-    archive.extend(losers | {"values": losers["values"].masked_fill(missing | downhill, math.inf)})
+    archive.replace_losers(losers | {"values": losers["values"].masked_fill(missing | downhill, math.inf)})

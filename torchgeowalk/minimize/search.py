@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,12 +18,10 @@ from torchgeowalk.minimize.noise import Averaging, Exploration
 from torchgeowalk.minimize.objective import Objective
 from torchgeowalk.minimize.population_annealing import PopulationAnnealing
 from torchgeowalk.minimize.problem import Problem
-from torchgeowalk.minimize.restarts import Restarts, Step
+from torchgeowalk.minimize.restarts import Restarts
 from torchgeowalk.minimize.runners_up import confirm_runners_up
 from torchgeowalk.minimize.solver import finish
 from torchgeowalk.minimize.starts import Starts
-from torchgeowalk.runtime.context import Stop
-from torchgeowalk.smc.initialization import any_points
 from torchgeowalk.smc.probes import has_normals
 
 # Shares of the effort, against 1 for the solver that found the best.
@@ -47,36 +44,30 @@ def default_restarts(problem: Problem) -> Restarts:
     return Restarts([(BasinHopping(descent), EQUAL), (CMAES(), min(RIVAL, ceiling))], descent, ceiling)
 
 
+@dataclasses.dataclass
 class Search:
-    """Every problem of a batch takes the same steps, until the last is settled.
+    """Every problem of a batch takes the same steps, until the last is settled."""
 
-    Args:
-        init: The user's starts, ``(problems, k, *shape)``.
-        annealing: What the user's kernel or schedule asks for. It takes one round, in place of the default solvers.
-        differentiable: Says, given a point inside, whether the result is to carry gradients.
-    """
+    call: Call
+    #: The user's starts, ``(problems, k, *shape)``.
+    init: Tensor | None
+    #: What the user's kernel or schedule asks for. It takes one round, in place of the default solvers.
+    annealing: PopulationAnnealing | None
+    gradient: bool | str
+    stop_below: float | None
+    #: Whether the caller has gradients on.
+    differentiable: bool
 
-    problem: Problem
-
-    def __init__(
-        self,
-        call: Call,
-        init: Tensor | None,
-        annealing: PopulationAnnealing | None,
-        gradient: bool | str,
-        stop_below: float | None,
-        differentiable: Callable[[Tensor], bool],
-    ) -> None:
-        self.call, self.context, self.init, self.annealing = call, call.driver, init, annealing
-        self.gradient, self.stop_below, self._differentiable = gradient, stop_below, differentiable
-        self.starts: Starts | None = None
+    def __post_init__(self) -> None:
+        self.context, region = self.call.driver, self.call.region
+        #: The target with the user's own region, and the tensors in it that want gradients.
+        self.live = self.call.target.but(region=region and region.renewed(self.call.target.batch))
+        self.sources: list[Tensor] = []
         self.restarts: Restarts | None = None
         self.averaging: Averaging | None = None
-        self.differentiable = False
         #: Why the run has ended, or will unless the last check finds a lower minimum.
         self.reason: str | None = None
         self.done = False
-        self.quorum = stopping.QUORUM
         #: Rows of temperatures and best values ``(stages, problems)``, and the evaluations until each.
         self.history: dict[str, list[Any]] = {"temperature": [], "best": [], "evaluations": []}
 
@@ -87,54 +78,38 @@ class Search:
     def step(self) -> None:
         if self.restarts is None:
             self._begin()
-        elif self.reason is None:
-            self._advance(self.restarts.step(self.problem))
-        elif self.restarts.unfinished:
-            self._advance(self.restarts.step(self.problem, self.restarts.unfinished[0]))
+        elif self.reason is None or self.restarts.unfinished:
+            self._advance(self.restarts, None if self.reason is None else self.restarts.unfinished[0])
         else:
             self._check()
 
     def _begin(self) -> None:
-        context, target = self.context, self.call.target
-        try:
-            self.starts = Starts(context, target, self.init)
-        except Stop:  # no time to spread them, but there must be an answer
-            with context.no_deadline(), context.uncounted():
-                x = any_points(context, target.but(function=None), self.init)
-            self._pose(x[:, 0])
-            self.problem.objective.measure(x.flatten(0, 1))
-            raise
-        self._pose((self.starts.pool if self.init is None else self.init)[:, 0])
-        with context.no_deadline():
-            self._measure_region(self.starts)
-            # Gradients are worth their evaluations only if these leave some for the search.
-            affordable = context.budget > 2 * implicit.EVALUATIONS
-            self.differentiable = affordable and self._differentiable(self.problem.objective.fallback)
-            self.starts.peek(max(survey.FEWEST_DRAWS, 4 * self.problem.draws))
-        context.budget -= implicit.EVALUATIONS if self.differentiable else 0
+        self._pose(Starts(self.context, self.call.target, self.init))
         survey.survey(self.problem, self.init, self.gradient)
         if self.problem.flat.all():
-            self.reason, self.done = "flat", True
+            self.reason = "flat"
+            self.done = True
         elif not self._turns_noisy():
             self._choose_solvers()
 
-    def _pose(self, fallback: Tensor) -> None:
-        objective = Objective(self.context, self.call.target, fallback, self.stop_below)
-        self.problem = Problem(objective, 1.0, self.starts and self.starts.draw, self.call.walkers)
+    def _pose(self, starts: Starts) -> None:
+        context, target, self.starts = self.context, self.call.target, starts
+        objective = Objective(context, target, starts.fallback, self.stop_below)
+        self.problem = Problem(objective, starts.extent, starts.draw, self.call.walkers)
+        self.problem.barrier = has_normals(target, starts.sample[:, None])
         self.rule = stopping.StoppingRule(self.problem)
-        #: The best values at which the tolerance was measured.
-        self.calibrated = objective.best
-
-    def _measure_region(self, starts: Starts) -> None:
-        self.problem.extent = starts.extent()
-        self.problem.barrier = has_normals(self.call.target, starts.pool[:, None])
+        # Gradients are worth their evaluations only if these leave some for the search.
+        if self.differentiable and context.budget > 2 * implicit.EVALUATIONS:
+            with context.no_deadline(), torch.enable_grad():
+                context.count(1)
+                self.sources = implicit.parameters(self.live, starts.fallback[:, None])
+            context.budget -= implicit.EVALUATIONS if self.sources else 0
 
     def _choose_solvers(self) -> None:
         self.restarts = default_restarts(self.problem)
-        if self.annealing is not None:  # the paper's algorithm has no polish
-            self.annealing = dataclasses.replace(
-                self.annealing, rough=self.problem.gradient and not self.annealing.paper
-            )
+        if self.annealing is not None:
+            rough = self.problem.gradient and not self.annealing.paper  # the paper's algorithm has no polish
+            self.annealing = dataclasses.replace(self.annealing, rough=rough)
             self.restarts = Restarts([(self.annealing, 1)], self.restarts.polisher)
 
     def _turns_noisy(self) -> bool:
@@ -145,39 +120,35 @@ class Search:
                 "objective gave two values for one point. Make it deterministic; or leave out kernel and schedule, "
                 "and the run will average the noise."
             )
-        self.problem.archive, self.problem.gradient = Archive(self.problem.objective.fallback), False
-        self.averaging, self.rule, self.reason = Averaging(self.problem), stopping.StoppingRule(self.problem), None
+        self.problem.archive = Archive(self.starts.fallback)
+        self.problem.gradient = False
+        self.averaging = Averaging(self.problem)
+        self.rule = stopping.StoppingRule(self.problem)
+        self.reason = None
         self._choose_solvers()
         return True
 
-    def _advance(self, step: Step) -> None:
-        problem, progress, minima = self.problem, step.progress, step.minima
-        details = {"values": progress.values, **progress.details}
-        temperature = progress.temperature
-        self.report(
-            step.phase, None if temperature is None else problem.objective.by_problem(temperature).mean(-1), details
-        )
+    def _advance(self, restarts: Restarts, slot: int | None) -> None:
+        objective = self.problem.objective
+        phase, progress, minima, _ = restarts.step(self.problem, slot)
+        temperature = None if progress.temperature is None else objective.by_problem(progress.temperature).mean(-1)
+        self.report(phase, temperature, {"values": progress.values, **progress.details})
         if self.averaging is not None:
             self.averaging.follow(progress)
         if minima is not None:
             self._review(minima)
-        elif (problem.objective.best == -math.inf).all():
-            self.reason = "unbounded"
-            self.done = True
 
     def _review(self, minima: Minima) -> None:
         """At the end of a round: archive its minima, and see whether the run may end."""
-        problem, objective, archive = self.problem, self.problem.objective, self.problem.archive
+        problem, archive = self.problem, self.problem.archive
         if self.averaging is not None:
             minima = self.averaging.assess(minima)
-        elif (objective.best < self.calibrated - archive.tolerance / 4).any():
+        elif (problem.objective.best < problem.calibrated - archive.tolerance / 4).any():
             if self._turns_noisy():
                 return
             survey.calibrate(problem)
-            self.calibrated = objective.best
         if self.annealing is not None and not self.annealing.rough:  # walkers are still as warm as the last stage
             archive.tolerance = archive.tolerance.maximum(minima.slack[:, 0])
-            self.quorum = self.annealing.quorum(minima.values.shape[1])
         archive.add(minima, problem.plateau)
         if self.averaging is not None:
             self.averaging.check_goal()
@@ -192,12 +163,9 @@ class Search:
             if problem.descends and region is not None and not region.connected:
                 # Descents can all jam at one kink of a wall, as in a level that is a maximum. CMA-ES gets past that.
                 finish(solver := CMAES(), problem, solver.polish(problem, problem.objective.point))
-            if self.reason == "agreement":  # unless a lower minimum has turned up, which needs its own quorum
-                self.reason = self.rule.reason() if self._overtaken() else self.reason
+            if self.reason == "agreement" and (stopping.agreeing(problem) < stopping.QUORUM).any():
+                self.reason = self.rule.reason()  # a lower minimum has turned up, and needs its own quorum
         self.done = self.reason is not None
-
-    def _overtaken(self) -> bool:
-        return bool((stopping.agreeing(self.problem) < self.quorum).any())
 
     def report(self, phase: str, temperature: Tensor | None, details: dict[str, Tensor | None]) -> None:
         """End a stage. With no temperature of its own, it has that of the last."""
@@ -209,32 +177,24 @@ class Search:
         self.history["evaluations"].append(self.context.evaluations)
         self.context.report(phase, temperature, best=best, **details)
 
+    def _parts(self) -> dict[str, Any]:
+        return {"problem": self.problem, "restarts": self.restarts, "rule": self.rule}
+
     def state_dict(self) -> dict[str, Any]:
         for name in ("temperature", "best"):  # one tensor is saved far faster than thousands
             self.history[name] = [torch.cat(self.history[name])] if self.history[name] else []
-        objective = self.problem.objective
-        state = {name: getattr(self, name) for name in ("reason", "done", "quorum", "differentiable", "calibrated")}
-        parts = {"objective": objective, "problem": self.problem, "starts": self.starts}
-        parts |= {"restarts": self.restarts, "rule": self.rule}
-        state |= {name: part and part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
-        state["history"] = {name: list(rows) for name, rows in self.history.items()}
-        return state | {"fallback": objective.fallback, "averaging": self.averaging and self.averaging.settings()}
+        state = {name: part.state_dict() for name, part in self._parts().items() if part is not None}
+        state |= {"history": {name: list(rows) for name, rows in self.history.items()}}
+        state |= {"averaging": self.averaging and self.averaging.own_state(), "starts": self.starts.state_dict()}
+        return state | {"reason": self.reason, "done": self.done}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A state from an older version lacks ``restarts``, ``rule`` and the problem's extent."""
-        self.starts = Starts(self.context, self.call.target, self.init, state["starts"])
-        self._pose(state["fallback"])
-        vars(self).update({name: state[name] for name in ("reason", "done", "quorum", "differentiable", "calibrated")})
+        self._pose(Starts(self.context, self.call.target, self.init, state["starts"]))
+        self.reason, self.done = state["reason"], state["done"]
         self.history = {name: list(rows) for name, rows in state["history"].items()}
-        self.problem.objective.load_state_dict(state["objective"])
         self.problem.load_state_dict(state["problem"])
-        if self.problem.extent is None:
-            with self.context.no_deadline():
-                self._measure_region(self.starts)
-        self.context.budget -= implicit.EVALUATIONS if self.differentiable else 0
         if state["averaging"] is not None:
             self.averaging = Averaging(self.problem, state["averaging"])
         self._choose_solvers()
-        for part, saved in ((self.restarts, state.get("restarts")), (self.rule, state.get("rule"))):
-            if part is not None and saved is not None:
-                part.load_state_dict(saved)
+        for name in {"restarts", "rule"} & state.keys():  # a state from an older version may lack them
+            self._parts()[name].load_state_dict(state[name])

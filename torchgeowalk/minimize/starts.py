@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.minimize.feasible import feasible_starts, spread_starts
-from torchgeowalk.runtime.context import Context
-from torchgeowalk.smc.initialization import starting_points
+from torchgeowalk.runtime.context import Context, Stop
+from torchgeowalk.smc.initialization import any_points, starting_points
 from torchgeowalk.target import Target
 
 SAMPLE = 32  # points from which the region's extent is measured
@@ -25,11 +25,19 @@ class Starts:
     ) -> None:
         self.context, self.target, self.init = context, target, init
         self.whole = target.region is None and target.manifold.compact
-        if state is None:
+        self.feasible: Tensor | None = None
+        if state is not None:
+            vars(self).update(state)
+            return
+        try:
             self.feasible = feasible_starts(context, target, init)
             self.pool = self._fill(SAMPLE)
-        else:
-            self.feasible, self.pool = state["feasible"], state["pool"]
+        except Stop:  # there was no time to spread them, but the run must have an answer
+            with context.no_deadline(), context.uncounted():
+                self.pool = any_points(context, target.but(function=None), init).repeat_interleave(2, 1)
+        self.sample = self.pool[:, :SAMPLE]
+        #: One point inside for each problem.
+        self.fallback = (self.pool if init is None else init)[:, 0]
 
     def _fill(self, count: int) -> Tensor:
         if not self.whole:
@@ -38,23 +46,19 @@ class Starts:
             return spread_starts(self.context, self.target, self.feasible, count)
         return starting_points(self.context, self.target, 1, count, self.init)[:, 0]
 
-    def peek(self, count: int) -> Tensor:
-        if self.pool.shape[1] < count:
-            self.pool = torch.cat([self.pool, self._fill(count)], 1)
-        return self.pool[:, :count]
-
     def draw(self, count: int) -> Tensor:
         """``(problems, count, *shape)``."""
-        x = self.peek(count)
-        self.pool = self.pool[:, count:]
+        if self.pool.shape[1] < count:
+            self.pool = torch.cat([self.pool, self._fill(count)], 1)
+        x, self.pool = self.pool[:, :count], self.pool[:, count:]
         return x
 
+    @property
     def extent(self) -> float:
         """The deviation of each coordinate over the region."""
-        manifold = self.target.manifold
+        manifold, (x, y) = self.target.manifold, self.sample.chunk(2, 1)
         if self.whole and manifold.longest_step < math.inf:
             return UNIFORM_EXTENT * manifold.longest_step
-        x, y = self.peek(SAMPLE).chunk(2, 1)
         if manifold.has_distance:
             distances = manifold.dist(x, y).nan_to_num(posinf=math.nan)
         else:
@@ -62,4 +66,4 @@ class Starts:
         return min(float(distances.nanmedian()) / math.sqrt(2 * manifold.dim), manifold.longest_step)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"feasible": self.feasible, "pool": self.pool}
+        return {name: getattr(self, name) for name in ("feasible", "pool", "sample", "fallback")}

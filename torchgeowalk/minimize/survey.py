@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchgeowalk.minimize.objective import MOST_NUMBERS, pick
 from torchgeowalk.minimize.problem import Problem, deviation
+from torchgeowalk.runtime.context import Stop
 from torchgeowalk.smc.probes import check_function, has_gradient
 
 FEWEST_DRAWS = 8  # for quartiles
@@ -26,8 +27,11 @@ def survey(problem: Problem, init: Tensor | None, gradient: bool | str) -> None:
     """Score the user's starts and some draws, and probe the objective."""
     objective, by_problem = problem.objective, problem.objective.by_problem
     context, given = objective.context, 0 if init is None else init.shape[1]
-    x = by_problem(problem.draw(max(FEWEST_DRAWS, 4 * problem.draws)))
-    x = x if init is None else torch.cat([init, x], 1)
+    first = objective.fallback[:, None] if init is None else init
+    try:
+        x = torch.cat([first[:, :given], by_problem(problem.draw(max(FEWEST_DRAWS, 4 * problem.draws)))], 1)
+    except Stop:  # the time is up, but the run must have an answer
+        x = first
     values = by_problem(objective.measure(x.flatten(0, 1)))
     problem.flat = values.amax(-1) == objective.best
     while problem.flat.any() and context.evaluations < MOST_EVALUATIONS * problem.patience:
@@ -80,3 +84,4 @@ def calibrate(problem: Problem) -> None:
     relative = max(TOLERANCE_ROUNDINGS * eps, LEAST_RELATIVE) * best.abs().minimum(spread)
     problem.archive.tolerance = (local + rounding + relative).nan_to_num(0, 0)
     problem.graded = local > 0
+    problem.calibrated = objective.best

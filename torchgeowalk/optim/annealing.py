@@ -223,6 +223,10 @@ class GeodesicAnnealing(AnnealingOptimizer):
     def _resume(self, joint: Joint) -> dict[str, Any]:
         """A copy of ``run`` that agrees with the parameters, which the user may have changed."""
         run, space = dict(self.run), [f"{index} {dtype}" for index, dtype, _ in self._layout]
+        # Curvatures are left out, since the search can follow them. A state of format 1 has no shapes.
+        shapes = [[type(slot.manifold).__name__, slot.manifold.dim, *slot.manifold.shape] for slot in joint.slots]
+        if run.setdefault("shapes", shapes) != shapes:
+            run |= {"space": None, "shapes": shapes}
         if run.get("space") == space and joint.holds(run["point"]):
             return run
         if self._shared and run["steps"] == 0:
