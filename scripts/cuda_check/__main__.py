@@ -102,7 +102,7 @@ def plan(arguments: argparse.Namespace, scratch: Path) -> Report:
 
 
 def check(arguments: argparse.Namespace, report: Report, site: Path, start: float) -> None:
-    path = [ROOT, ROOT / "scripts", *os.environ.get("PYTHONPATH", "").split(os.pathsep), site]
+    path = [str(ROOT), str(ROOT / "scripts"), *os.environ.get("PYTHONPATH", "").split(os.pathsep), str(site)]
     alone = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(part) for part in path if part)}
     alone |= {"PYTHONUNBUFFERED": "1", "MPLBACKEND": "Agg", "HF_HUB_OFFLINE": "1"}
     if arguments.standin:
