@@ -32,12 +32,14 @@ if arguments.device == "cpu":
 else:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it would leave torch a quarter of the card
 options = Options(arguments.quick, arguments.only, arguments.device, peers=not arguments.ours_only)
-correct = True
+answers = []
 for topic in arguments.topics or TOPICS:
     print(f"# {topic}" + ("" if options.device == "cpu" else f", on {torch.cuda.get_device_name()}"), flush=True)
     module = importlib.import_module(f"benchmarks.{topic}")
     with contextlib.nullcontext() if topic in NAME_THEIR_DEVICE else options.default_device():
         for row in module.run(options):
             print(row, flush=True)
-            correct &= row.correct
-sys.exit(not correct)
+            answers.append(row.correct)
+if not answers:
+    sys.exit(f"No row on {options.device} has {options.only!r} in its name.")
+sys.exit(not all(answers))

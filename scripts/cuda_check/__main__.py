@@ -27,15 +27,18 @@ CLOSING = 5
 FIRST = ["test_graphs.py", "test_devices.py", "test_compiling.py", "test_capture.py", "test_known_laws.py"]
 #: These run no test on the device, or are run here by themselves.
 LEFT_OUT = ["test_examples.py", "test_reproduction.py", "test_check_cuda.py"]
+#: Arguments that keep an example offline.
+OFFLINE = {"language_model.py": ["--model", "random"]}
 #: A topic and its rows, most wanted first.
 BENCHMARKS = [
     ("walk", "S^9, 65536 walkers"),
     ("sampling", "Bingham on S^49"),
     ("volume", "ordered cone, d = 20"),
-    ("optimizers", "Langevin step"),
+    ("optimizers", "Langevin time, plain step"),
     ("minimising", "Thomson 100"),
     ("walk", "SO(10)"),
     ("volume", "a batch of problems"),
+    ("optimizers", "Langevin time, frames step"),
     ("sampling", "matrix Fisher"),
 ]
 
@@ -90,7 +93,8 @@ def plan(arguments: argparse.Namespace, scratch: Path) -> Report:
     ]
     tests = [job(str(path.relative_to(ROOT)), *pytest, path) for path in files]
     examples = [
-        job(f"examples/{path.name}", path, "--device", "cuda") for path in sorted((ROOT / "examples").glob("*.py"))
+        job(f"examples/{path.name}", path, "--device", "cuda", *OFFLINE.get(path.name, []))
+        for path in sorted((ROOT / "examples").glob("*.py"))
     ]
     options = ["--device", "cuda", *(["--quick"] if arguments.standin else [])]
     benchmarks = [

@@ -1,1 +1,0 @@
-from problems.objectives import *  # noqa: F403

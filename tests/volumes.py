@@ -1,1 +1,0 @@
-from problems.volumes import *  # noqa: F403
