@@ -42,7 +42,7 @@ def label(value):
 
 
 def randomness(dtype=torch.float64):
-    return Randomness(0, dtype, torch.device("cpu"))
+    return Randomness(0, dtype, torch.get_default_device())
 
 
 def test_every_class_of_geoopt_has_a_case():

@@ -22,7 +22,7 @@ PI = math.pi
 
 
 def randomness(dtype=torch.float64):
-    return Randomness(0, dtype, torch.device("cpu"))
+    return Randomness(0, dtype, torch.get_default_device())
 
 
 @pytest.mark.parametrize(

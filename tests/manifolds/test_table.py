@@ -13,8 +13,8 @@ from torchgeowalk.randomness import Randomness
 from torchgeowalk.testing.manifold import some_points
 
 
-def points(manifold, n=6, dtype=torch.float64, device="cpu"):
-    random = Randomness(1, dtype, torch.device(device))
+def points(manifold, n=6, dtype=torch.float64):
+    random = Randomness(1, dtype, torch.get_default_device())
     return some_points(manifold, random, n), random
 
 
@@ -22,7 +22,9 @@ def points(manifold, n=6, dtype=torch.float64, device="cpu"):
 @pytest.mark.parametrize("name", TABLE)
 def test_geometry(name, dtype):
     tolerance = 1e-9 if dtype == torch.float64 else None
-    gw.testing.check_manifold(build(name), dtype=dtype, steps=20, tolerance=tolerance)
+    gw.testing.check_manifold(
+        build(name), dtype=dtype, steps=20, tolerance=tolerance, device=torch.get_default_device()
+    )
 
 
 @pytest.mark.parametrize("name", ["sphere", "SO(3)", "SO(4)", "Stiefel(5, 2)", "Grassmann(4, 2)", "SU(3)", "CP2"])
@@ -76,8 +78,8 @@ def hot_path(manifold, parametrization, x, z, q, c):
     return results
 
 
-def hot_arguments(manifold, device="cpu"):
-    x = points(manifold, dtype=torch.float32)[0].to(device)
+def hot_arguments(manifold, device=None):
+    x = points(manifold, dtype=torch.float32)[0].to(device or torch.get_default_device())
     random, parametrization = Randomness(2, torch.float32, x.device), manifold.parametrization()
     lifted = (
         (parametrization.lift(x, random), 0.2 * random.normal(6, parametrization.dim))
@@ -102,7 +104,8 @@ def assert_traceable(manifold):
 
 @pytest.mark.parametrize("name", ["pose", "Stiefel(5, 2)", "SU(2)", "Poincare", "power of SPD", "ring chart"])
 def test_traceable_in_one_graph(name):
-    assert_traceable(build(name))
+    with torch.device(torch.get_default_device()):  # as under set_default_device, which some methods do not survive
+        assert_traceable(build(name).current())
 
 
 @pytest.mark.parametrize("name", TABLE)

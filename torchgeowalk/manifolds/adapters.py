@@ -26,15 +26,23 @@ Shape = tuple[int, ...]
 
 
 def from_geoopt(manifold: Any, shape: int | Sequence[int], point: Tensor | None = None) -> Manifold:
-    """The manifold of tensors of this ``shape`` on a ``geoopt.Manifold``. Leading axes become a ``Power``.
+    """The manifold of tensors of this ``shape`` on a ``geoopt.Manifold``, in geoopt's coordinates.
 
-    It follows curvatures and scales that change later.
-    A subclass of your own is tested, and samples only if its ``expmap`` is
-    a geodesic of its metric. The tests start at ``point``, which is needed only if that subclass has complex points
-    or its ``projx`` cannot find one.
+    It follows a curvature or a scale that changes later. A subclass of your own is tested, and samples only if its
+    ``expmap`` is a geodesic of its metric.
 
-    >>> from_geoopt(geoopt.Sphere(), (5, 3))
-    Power(Sphere(3), 5)
+    Args:
+        manifold: Any ``geoopt.Manifold``.
+        shape: Of a point. Leading axes become a ``Power``.
+        point: Where the tests of a subclass start. It is needed only if that subclass has complex points, or its
+            ``projx`` cannot find one.
+
+    Returns:
+        A ``Manifold`` whose points have this ``shape``.
+
+    Example:
+        >>> from_geoopt(geoopt.Sphere(), (5, 3))
+        Power(Sphere(3), 5)
     """
     if not isinstance(manifold, geoopt.Manifold):
         raise TypeError(f"manifold must be a geoopt.Manifold, such as geoopt.Sphere(), got {manifold!r}.")

@@ -25,20 +25,42 @@ def requiring_gradients(*values: object) -> list[Tensor]:
 
 
 class Manifold(geoopt.Manifold):
-    """A ``geoopt.Manifold`` that knows its size.
+    """A ``geoopt.Manifold`` that knows its size. Points are ``(..., *shape)``, with any leading batch axes.
 
     A subclass sets ``shape`` and ``dim`` and writes ``projx``, ``proju`` and ``geodesic``. A compact one adds
     ``log_volume`` and ``uniform``. The other defaults suit a metric induced by the coordinates; for any other metric
-    override ``inner``, ``egrad2rgrad``, ``gaussian`` and ``components``. Every method takes any leading batch axes.
-    ``gw.testing.check_manifold`` tests the result.
+    override ``inner``, ``egrad2rgrad``, ``gaussian`` and ``components``. ``gw.testing.check_manifold`` tests it all.
+
+    ``geodesic`` is the one way to step that must be written. ``expmap`` and ``retr`` default to its end. The algorithms
+    call ``flow``, ``walk`` and ``retract``, which are those three with a fixed cost, the last two from coordinates.
+
+    Attributes:
+        shape: Of one point.
+        dim: The number of real dimensions.
+        log_volume: Of the Riemannian volume: ``inf`` if that is infinite, ``None`` if it is not known.
+        curvature: Lower and upper bounds on the sectional curvature, or ``None``.
+        injectivity_radius: The length up to which every geodesic is the shortest path, or ``None``.
+        has_distance: Whether ``dist`` has a closed form.
+        quotient: Whether one point has many representatives; see ``regauge``.
+        cannot_sample: Why walks cannot be made exact here, or ``None`` if they can.
+
+    Example:
+        >>> class Line(Manifold):
+        ...     shape, dim = (1,), 1
+        ...     def projx(self, x): return x
+        ...     def proju(self, x, u): return u
+        ...     def geodesic(self, x, v, bound): return x + v, v
+        >>> Line().expmap(torch.ones(1), torch.ones(1))
+        tensor([2.])
+
+    References:
+        Kochurov, Karimov and Kozlukov (2020), Geoopt: Riemannian optimization in PyTorch, arXiv:2005.02819.
     """
 
     shape: tuple[int, ...]
     dim: int
     is_complex = False
-    #: Of the Riemannian volume: ``inf`` if that is infinite, ``None`` if it is not known.
     log_volume: float | None = None
-    #: Lower and upper bounds on the sectional curvature, where known.
     curvature: tuple[float, float] | None = None
     injectivity_radius: float | None = None
     #: The step beyond which a walk gains nothing, per coordinate.
@@ -47,15 +69,12 @@ class Manifold(geoopt.Manifold):
     reach = math.inf
     #: Whether ``flow`` follows true geodesics, as opposed to a corrected integrator.
     exact = True
-    #: Why walks cannot be made exact here, if they cannot.
     cannot_sample: str | None = None
     #: Whether ``-x`` is another point, and negation an isometry.
     antipodal = False
-    #: Whether one point has many representatives; see ``regauge``.
     quotient = False
     #: Whether this is all of a vector space, with the coordinates' own metric, so that points add as tensors do.
     flat = False
-    #: Whether ``dist`` has a closed form.
     has_distance = False
     #: How many coordinates in a point are repeated units, such as the factors of a ``Power``.
     factors = 1
@@ -162,7 +181,14 @@ class Manifold(geoopt.Manifold):
     def random(self, *size: Any, dtype: Any = None, device: Any = None, seed: int | None = None) -> Tensor:
         """Uniform points, or on a space of infinite volume points near the origin.
 
-        As in geoopt, ``size`` ends with the shape of a point; with no ``size`` the result is one point.
+        Args:
+            size: Of the result. As in geoopt, it ends with the shape of a point. Without it there is one point.
+            dtype: Real or complex; by default torch's.
+            device: By default torch's.
+            seed: For a private generator. By default one is drawn from torch's.
+
+        Returns:
+            A ``geoopt.ManifoldTensor`` of shape ``size``.
         """
         leading, dtype, device = self._layout(size, dtype, device)
         random = Randomness(seed, dtype, device)

@@ -19,19 +19,27 @@ def _divide(triangle: Tensor, u: Tensor, upper: bool) -> Tensor:
 
 
 class Chart(Manifold):
-    """Coordinates ``(dim,)`` with a metric of your own: ``metric`` maps ``(n, dim)`` to ``(n, dim, dim)`` in torch.
+    """Coordinates ``(dim,)`` with a metric of your own.
 
-    ``periods`` gives the period of each coordinate, or ``None`` for one that does not wrap; a single number serves
-    for all. A periodic coordinate lies in [-period / 2, period / 2). Where the metric is not finite and positive
-    definite, there is no manifold.
+    A step is one step of an explicit, reversible integrator. Its Jacobian enters the Metropolis filter, so the
+    stationary law is exact at any step size.
 
-    A step is one step of the explicit, reversible integrator of Lan, Stathopoulos, Shahbaba and Girolami (2015). Its
-    Jacobian enters the Metropolis filter, so the stationary law is exact at any step size.
+    Args:
+        metric: Torch code from points ``(n, dim)`` to matrices ``(n, dim, dim)``. Where one is not finite and positive
+            definite, there is no manifold.
+        dim: The number of coordinates.
+        periods: That of each coordinate, or ``None`` for one that does not wrap; a single number serves for all. A
+            periodic coordinate lies in [-period / 2, period / 2).
 
-    >>> def ring(x):  # a torus of revolution, in (tube angle, axial angle)
-    ...     return torch.diag_embed(torch.stack([torch.ones_like(x[:, 0]), (2 + x[:, 0].cos()) ** 2], -1))
-    >>> Chart(ring, 2, periods=2 * math.pi).dim
-    2
+    Example:
+        >>> def ring(x):  # a torus of revolution, in (tube angle, axial angle)
+        ...     return torch.diag_embed(torch.stack([torch.ones_like(x[:, 0]), (2 + x[:, 0].cos()) ** 2], -1))
+        >>> Chart(ring, 2, periods=2 * math.pi).dim
+        2
+
+    References:
+        Lan, Stathopoulos, Shahbaba and Girolami (2015), Markov chain Monte Carlo from Lagrangian dynamics, J. Comput.
+        Graph. Stat. 24(2).
     """
 
     exact = False

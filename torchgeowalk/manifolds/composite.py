@@ -25,7 +25,8 @@ class Composite(Manifold):
         return requiring_gradients(*[tensor for part in self.parts for tensor in part.learnable()])
 
     def coordinate_periods(self) -> dict[int, float]:
-        periods, start = {}, 0
+        periods: dict[int, float] = {}
+        start = 0
         for part in self.parts * self.copies:
             periods |= {start + index: period for index, period in part.coordinate_periods().items()}
             start += part.size

@@ -4,14 +4,21 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
-from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.momentum import Momentum
 from torchgeowalk.manifolds.parametrization import Parametrization
 
 
 class Euclidean(geoopt.Euclidean, Manifold):
-    """Tensors of the given shape, with the flat metric."""
+    """Tensors of the given shape, with the flat metric.
+
+    Args:
+        shape: Of one point. With none, a point is a scalar.
+
+    Example:
+        >>> Euclidean(2, 3).dim
+        6
+    """
 
     flat = antipodal = has_distance = has_reference = True
     log_volume = injectivity_radius = math.inf
@@ -26,9 +33,6 @@ class Euclidean(geoopt.Euclidean, Manifold):
 
     def geodesic(self, x: Tensor, v: Tensor, bound: float) -> tuple[Tensor, Tensor]:
         return x + v, v
-
-    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        return self._kept(linalg.norm(self.flatten(x - y)).squeeze(-1), keepdim)
 
     def assemble(self, free: Tensor, z: Tensor) -> Tensor:
         return self.unflatten(free)

@@ -79,7 +79,7 @@ class FromStereographic(Conversion):
     def isometry(self, number: Length) -> tuple[Coordinates, Length]:
         if self.value == 0:
             return Coordinates(), 2.0  # geoopt's conformal factor at k = 0
-        radius = abs(number) ** -0.5
+        radius = (number * math.copysign(1, self.value)) ** -0.5
         return Stereographic(radius, math.copysign(1, self.value)), radius
 
 

@@ -21,7 +21,22 @@ def projector_entries(x: Tensor) -> Tensor:
 
 
 class Grassmann(Manifold):
-    """Subspaces of Rⁿ, as orthonormal bases ``(n, p)``. Distance is the 2-norm of the principal angles."""
+    """Subspaces of Rⁿ, as orthonormal bases ``(n, p)``. Distance is the 2-norm of the principal angles.
+
+    A function or a region must not depend on the basis: write it with the projector ``x @ x.mT``.
+
+    Args:
+        n: The dimension of the whole space.
+        p: That of a subspace, less than ``n``.
+
+    Example:
+        >>> Grassmann(3, 2).dist(torch.eye(3)[:, :2], torch.eye(3)[:, 1:])
+        tensor(1.5708)
+
+    References:
+        Edelman, Arias and Smith (1998), The geometry of algorithms with orthogonality constraints, SIAM J. Matrix Anal.
+        Appl. 20(2).
+    """
 
     quotient = has_distance = True
     injectivity_radius = math.pi / 2

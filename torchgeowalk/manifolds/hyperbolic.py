@@ -28,10 +28,20 @@ def _half_chord(x: Tensor, y: Tensor) -> Tensor:
 
 
 class Hyperbolic(Manifold, geoopt.Lorentz):
-    """The hyperboloid ``(n,)``, time first, so that ``Hyperbolic(3)`` is H².
+    """The hyperboloid ``(n,)`` of curvature -1, time first, so that ``Hyperbolic(3)`` is H².
 
-    Points are those of ``geoopt.Lorentz()``. Its formulas subtract terms of size exp(2r) at radius r, and fail near
-    r = 8 in float32. These work in an orthonormal frame instead, and lose only a factor exp(r).
+    Points are those of ``geoopt.Lorentz()``. Its formulas subtract terms of size exp(2r) at radius r, and fail near r =
+    8 in float32. These work in an orthonormal frame instead, and lose only a factor exp(r).
+
+    Args:
+        n: The length of a point, at least 2.
+
+    Example:
+        >>> Hyperbolic(2).dist(torch.tensor([1.0, 0]), torch.tensor([math.cosh(2), math.sinh(2)]))
+        tensor(2.)
+
+    References:
+        Nickel and Kiela (2018), Learning continuous hierarchies in the Lorentz model of hyperbolic geometry, ICML.
     """
 
     has_distance = has_reference = True

@@ -11,7 +11,8 @@ from torchgeowalk.manifolds.base import Manifold
 
 _STEPS_PER_LENGTH = 200  # an error of 1e-6 where the curvature is near 1
 _DOUBLINGS = 15  # of the number of steps, before a geodesic is given up
-_AGREEMENT = 1e-5  # relative to the velocity, of two results in a row; the second is three times better than that
+_AGREEMENT = 1e-6  # of two results in a row, relative to the velocity; the second is far better than that
+_EXTRAPOLATIONS = 3  # Richardson's; the flow is symmetric, so each gains two orders
 
 
 def _follow(manifold: Manifold, x: Tensor, v: Tensor, steps: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,11 +37,17 @@ def integrate(
     eps = torch.finfo(x.dtype).eps
     tolerance = max(_AGREEMENT, math.sqrt(eps)) * linalg.norm(v)
     y, w, taken = _follow(manifold, x, v, 1)
+    estimates = [torch.stack([y, w])]
     for doubling in range(1, _DOUBLINGS):
-        before, taken_before = y, taken
-        y, w, taken = _follow(manifold, x, v, 2**doubling)
+        coarse, taken_before = estimates, taken
+        end, w, taken = _follow(manifold, x, v, 2**doubling)
+        y = y + shortest(end - y)
+        estimates = [torch.stack([y, w])]
+        for order, estimate in enumerate(coarse[:_EXTRAPOLATIONS], 1):
+            estimates.append(estimates[-1] + (estimates[-1] - estimate) / (4**order - 1))
         rounding = eps * 2**doubling * linalg.norm(x)
-        settled = taken & taken_before & (linalg.norm(shortest(y - before)) <= tolerance + rounding)
-        if (settled | tolerance.isnan()).all():
+        settled = taken & taken_before & (linalg.norm(estimates[-1][0] - coarse[-1][0]) <= tolerance + rounding)
+        if (settled | ~(x + v).isfinite().all(-1, keepdim=True)).all():
             break
-    return torch.where(settled, y, math.nan), torch.where(settled, w, math.nan)
+    y = manifold.projx(estimates[-1][0])
+    return torch.where(settled, y, math.nan), torch.where(settled, manifold.proju(y, estimates[-1][1]), math.nan)

@@ -22,14 +22,21 @@ _START_SCALE = 100.0  # their sizes range from its reciprocal to it
 class LevelSet(Manifold):
     """``{x in Rⁿ : constraint(x) = 0}`` with the induced metric.
 
-    ``constraint`` maps ``(m, n)`` to ``(m,)``, or to ``(m, k)`` for ``k`` equations, in torch code. Its Jacobian must
-    have full rank on the surface. Densities are relative to surface area, not to ``δ(constraint)``.
+    Densities are relative to surface area, not to ``δ(constraint)``. A step is one of RATTLE, kept only if the same
+    projection leads back to its start. That check makes the stationary law exact at any step size.
 
-    A step is one of RATTLE, kept only if the same projection leads back to its start. That check makes the
-    stationary law exact at any step size (Zappa, Holmes-Cerfon and Goodman 2018).
+    Args:
+        constraint: Torch code from points ``(m, n)`` to ``(m,)``, or to ``(m, k)`` for ``k < n`` equations. Its
+            Jacobian must have full rank on the surface.
+        n: The length of a point.
 
-    >>> LevelSet(lambda x: (x * x * torch.tensor([1.0, 4.0, 9.0])).sum(-1) - 1, 3).dim
-    2
+    Example:
+        >>> LevelSet(lambda x: (x * x * x.new_tensor([1, 4, 9])).sum(-1) - 1, 3).dim
+        2
+
+    References:
+        Zappa, Holmes-Cerfon and Goodman (2018), Monte Carlo on manifolds: sampling densities and integrating functions,
+        Comm. Pure Appl. Math. 71(12).
     """
 
     exact = False

@@ -52,7 +52,22 @@ class _RealGroup(MatrixGroup):
 
 
 class SpecialOrthogonal(_RealGroup):
-    """Rotations ``(n, n)`` with the metric tr(AᵀB)/2, so that distance on SO(3) is the angle of rotation."""
+    """Rotations ``(n, n)`` with the metric tr(AᵀB)/2, so that distance on SO(3) is the angle of rotation.
+
+    Tangent vectors at ``x`` are ``x @ a`` for skew matrices ``a``. At a half turn, ``logmap`` picks one of the
+    shortest.
+
+    Args:
+        n: The number of rows, at least 2.
+
+    Example:
+        >>> SpecialOrthogonal(3).dist(torch.eye(3), torch.tensor([-1.0, -1, 1]).diag())
+        tensor(3.1416)
+
+    References:
+        Stewart (1980), The efficient generation of random orthogonal matrices with an application to condition
+        estimators, SIAM J. Numer. Anal. 17(3).
+    """
 
     def __init__(self, n: int) -> None:
         super().__init__(n)

@@ -17,11 +17,16 @@ def _total(values: Tensor | float, copies: int) -> Tensor | float:
 
 
 class Power(Composite):
-    """``k`` points of one manifold, as ``(k, *manifold.shape)``.
+    """``k`` points of one manifold, as ``(k, *manifold.shape)``. Squared distances add.
 
-    >>> from torchgeowalk import Sphere
-    >>> Power(Sphere(3), 100).dim
-    200
+    Args:
+        manifold: One of ours. Convert a geoopt one with ``from_geoopt``.
+        k: The number of points.
+
+    Example:
+        >>> from torchgeowalk import Sphere
+        >>> Power(Sphere(3), 100).dim
+        200
     """
 
     def __init__(self, manifold: Manifold, k: int) -> None:

@@ -35,13 +35,18 @@ def _real(part: Manifold) -> Manifold:
 class Product(geoopt.ProductManifold, Composite):
     """One point of each factor, in one flat real tensor laid out as in ``geoopt.ProductManifold``.
 
-    A complex factor is stored as pairs of real and imaginary parts; ``unpack`` gives it back as complex.
+    ``pack`` and ``unpack`` convert between ``(..., size)`` and a tensor for each factor. A complex factor is stored as
+    pairs of real and imaginary parts; ``unpack`` gives it back as complex. Squared distances add.
 
-    >>> from torchgeowalk import Euclidean, SpecialOrthogonal
-    >>> pose = Product(SpecialOrthogonal(3), Euclidean(3))
-    >>> rotation, shift = pose.unpack(pose.pack(torch.eye(3), torch.zeros(3)))
-    >>> rotation.shape, shift.shape
-    (torch.Size([3, 3]), torch.Size([3]))
+    Args:
+        manifolds: The factors. Convert a geoopt one with ``from_geoopt``.
+
+    Example:
+        >>> from torchgeowalk import Euclidean, SpecialOrthogonal
+        >>> pose = Product(SpecialOrthogonal(3), Euclidean(3))
+        >>> rotation, shift = pose.unpack(pose.pack(torch.eye(3), torch.zeros(3)))
+        >>> rotation.shape, shift.shape
+        (torch.Size([3, 3]), torch.Size([3]))
     """
 
     name = "Product"

@@ -13,7 +13,20 @@ from torchgeowalk.manifolds.subspace_parametrization import SubspaceParametrizat
 
 
 class ComplexProjective(Manifold):
-    """Lines in Cⁿ, as complex unit vectors ``(n,)`` of any phase. The distance is arccos |⟨x, y⟩|."""
+    """Lines in Cⁿ, as complex unit vectors ``(n,)`` of any phase, with the Fubini-Study distance arccos |⟨x, y⟩|.
+
+    A function or a region must not depend on the phase.
+
+    Args:
+        n: The length of a vector, at least 2.
+
+    Example:
+        >>> round(ComplexProjective(2).volume, 4)
+        3.1416
+
+    References:
+        Bengtsson and Życzkowski (2006), Geometry of Quantum States, Cambridge University Press.
+    """
 
     is_complex = quotient = has_distance = True
     injectivity_radius = math.pi / 2

@@ -41,8 +41,18 @@ def _resolved(x: Tensor) -> Tensor:
 class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
     """Symmetric positive definite ``(n, n)`` with the affine-invariant metric tr(X⁻¹AX⁻¹B).
 
-    Its volume is 2^(n(n - 1) / 4) det(X)^(-(n + 1) / 2) dX. A log density against dX, such as the Wishart's, needs
-    ``log_density(x)``, the logarithm of that factor, subtracted from it.
+    Its volume is 2^(n(n - 1)/4) det(X)^(-(n + 1)/2) dX. From a log density against dX, such as the Wishart's, subtract
+    ``log_density(x)``, the logarithm of that factor.
+
+    Args:
+        n: The number of rows.
+
+    Example:
+        >>> SPD(2).dist(torch.eye(2), torch.tensor([math.e**3, math.e**4]).diag()).round(decimals=3)
+        tensor(5.)
+
+    References:
+        Pennec, Fillard and Ayache (2006), A Riemannian framework for tensor computing, Int. J. Computer Vision 66(1).
     """
 
     name = "SPD"

@@ -37,10 +37,19 @@ def heading(x: Tensor, y: Tensor) -> Tensor:
 
 
 class Sphere(geoopt.Sphere, Manifold):
-    """Unit vectors ``(n,)``, so that ``Sphere(3)`` is S².
+    """Unit vectors ``(n,)`` with the induced metric, so that ``Sphere(3)`` is S².
 
-    >>> Sphere(3).dist(torch.tensor([1.0, 0, 0]), torch.tensor([0, 1.0, 0]))
-    tensor(1.5708)
+    It steps by the ``expmap`` and ``retr`` of ``geoopt.Sphere``. Its ``dist`` and ``logmap`` are exact at 0 and at π.
+
+    Args:
+        n: The length of a point, at least 2.
+
+    Example:
+        >>> Sphere(3).dist(torch.tensor([1.0, 0, 0]), torch.tensor([0, 1.0, 0]))
+        tensor(1.5708)
+
+    References:
+        Absil, Mahony and Sepulchre (2008), Optimization Algorithms on Matrix Manifolds, Princeton University Press.
     """
 
     antipodal = has_distance = True

@@ -56,7 +56,24 @@ def frame_step(manifold: Manifold, x: Tensor, c: Tensor) -> Tensor:
 
 
 class Stiefel(geoopt.EuclideanStiefel, Manifold):
-    """Frames ``(n, p)`` with orthonormal columns and the Frobenius metric. ``Stiefel(n, n)`` is all of O(n)."""
+    """Frames ``(n, p)`` with orthonormal columns and the Frobenius metric.
+
+    ``Stiefel(n, n)`` is all of O(n), with both components. A step takes O(np) memory. ``dist`` and ``logmap`` exist
+    only for ``p = 1`` and ``p = n``.
+
+    Args:
+        n: The length of a column.
+        p: The number of columns, at most ``n``.
+
+    Example:
+        >>> x = Stiefel(5, 2).random(seed=0)
+        >>> torch.allclose(x.mT @ x, torch.eye(2), atol=1e-6)
+        True
+
+    References:
+        Edelman, Arias and Smith (1998), The geometry of algorithms with orthogonality constraints, SIAM J. Matrix Anal.
+        Appl. 20(2).
+    """
 
     name = "Stiefel"
     antipodal = True

@@ -16,7 +16,20 @@ def wrap(x: Tensor, period: Tensor | float = 2 * math.pi) -> Tensor:
 
 
 class Torus(Manifold):
-    """``n`` angles in [-π, π), with the flat metric."""
+    """Angles ``(n,)`` in [-π, π), with the flat metric.
+
+    Points that are given outside that range are wrapped into it.
+
+    Args:
+        n: The number of angles.
+
+    Example:
+        >>> Torus(1).dist(torch.tensor([3.0]), torch.tensor([-3.0]))
+        tensor(0.2832)
+
+    References:
+        Mardia and Jupp (2000), Directional Statistics, Wiley.
+    """
 
     antipodal = has_distance = True
     curvature = (0.0, 0.0)

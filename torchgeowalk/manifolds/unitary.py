@@ -15,7 +15,20 @@ _WIDEST_PHASE = 0.35  # π is nine of these deviations, so no draw of the phase 
 
 
 class Unitary(MatrixGroup):
-    """Complex ``(n, n)`` with ``xᴴx = I`` and the metric Re tr(AᴴB)/2."""
+    """Complex ``(n, n)`` with ``xᴴx = I`` and the metric Re tr(AᴴB)/2.
+
+    Tangent vectors at ``x`` are ``x @ a`` for skew-Hermitian matrices ``a``.
+
+    Args:
+        n: The number of rows.
+
+    Example:
+        >>> Unitary(3).random(seed=0).dtype
+        torch.complex64
+
+    References:
+        Mezzadri (2007), How to generate random matrices from the classical compact groups, Notices of the AMS 54(5).
+    """
 
     is_complex = antipodal = True
 
@@ -40,7 +53,18 @@ class Unitary(MatrixGroup):
 
 
 class SpecialUnitary(Unitary):
-    """The unitary matrices of determinant 1, with the metric Re tr(AᴴB)/2: SU(2) is the unit 3-sphere."""
+    """Unitary ``(n, n)`` of determinant 1, with the metric Re tr(AᴴB)/2, so that SU(2) is the unit 3-sphere.
+
+    Args:
+        n: The number of rows, at least 2.
+
+    Example:
+        >>> SpecialUnitary(3).dim
+        8
+
+    References:
+        Mezzadri (2007), How to generate random matrices from the classical compact groups, Notices of the AMS 54(5).
+    """
 
     def __init__(self, n: int) -> None:
         super().__init__(checks.count("n", n, 2))

@@ -11,10 +11,16 @@ from torchgeowalk.regions.base import Region
 
 
 class Ball(Region):
-    """The points within geodesic distance ``radius`` of ``center``.
+    """The points within a geodesic distance of a centre.
 
-    >>> Ball(Sphere(3), [0, 0, 1], radius=0.5).contains(torch.eye(3))
-    tensor([False, False,  True])
+    Args:
+        manifold: One with ``has_distance``.
+        center: One point, of shape ``manifold.shape``.
+        radius: Positive. Like the centre, it may be a tensor that requires gradients.
+
+    Example:
+        >>> Ball(Sphere(3), [0, 0, 1], radius=0.5).contains(torch.eye(3))
+        tensor([False, False,  True])
     """
 
     has_levels, has_oracle, connected = True, False, True

@@ -13,10 +13,23 @@ from torchgeowalk.randomness import Randomness
 
 
 class Region:
-    """The points of ``manifold`` where ``contains``, a function ``(n, *shape) -> bool (n,)``, is true.
+    """The points of a manifold that a membership oracle accepts.
 
     An oracle is the most general region and the slowest to explore. Prefer ``Ball``, ``Polytope`` or ``Sublevel``,
     whose boundaries can be found and reflected from. ``a & b`` is the intersection.
+
+    Args:
+        manifold: One of ours. Convert a geoopt one with ``from_geoopt``.
+        contains: From points ``(n, *shape)`` to bools ``(n,)``.
+
+    Example:
+        >>> from torchgeowalk import Sphere
+        >>> Region(Sphere(3), lambda x: x[:, 2] > 0).contains(torch.eye(3))
+        tensor([False, False,  True])
+
+    References:
+        Goyal and Shetty (2019), Sampling and optimization on convex sets in Riemannian manifolds of non-negative
+        curvature, COLT, arXiv:1907.10524.
     """
 
     #: Whether ``levels`` exists, and whether membership needs more than that.
@@ -102,6 +115,8 @@ class Region:
 
 
 class Intersection(Region):
+    """What ``a & b`` builds: the points in all of the ``regions``, which must be of one manifold."""
+
     def __init__(self, *regions: Region) -> None:
         self.parts = [part for region in regions for part in getattr(region, "parts", [region])]
         self._attach(self.parts[0].manifold)

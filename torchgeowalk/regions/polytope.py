@@ -12,10 +12,19 @@ from torchgeowalk.regions.unwrapping import windows
 
 
 class Polytope(Region):
-    """``{x : A @ flatten(x) <= b}``. ``b`` defaults to 0, a cone. Complex entries flatten to (real, imaginary) pairs.
+    """``{x : A @ flatten(x) <= b}``. Complex entries flatten to (real, imaginary) pairs.
 
-    >>> Polytope(Sphere(2), -torch.eye(2)).contains(torch.tensor([[0.6, 0.8], [0.6, -0.8]]))
-    tensor([ True, False])
+    An angle, as on a ``Torus``, that the constraints bound on both sides counts up to whole turns, so its range may
+    cross ±π. So does a difference of angles. Any other angle is read as it is stored, in [-π, π).
+
+    Args:
+        manifold: Any of ours.
+        A: Real, ``(m, manifold.size)``, with a row for each constraint.
+        b: A number or ``(m,)``; by default 0, which makes a cone. Like ``A``, it may require gradients.
+
+    Example:
+        >>> Polytope(Sphere(2), -torch.eye(2)).contains(torch.tensor([[0.6, 0.8], [0.6, -0.8]]))
+        tensor([ True, False])
     """
 
     has_levels, has_oracle = True, False
@@ -47,7 +56,7 @@ class Polytope(Region):
     def _plan_unwrapping(self, periods: dict[int, float]) -> None:
         """A row of ``gauges`` counts the turns by which one angle is off ``middles``; that of ``turns`` is one turn."""
         a, b = (part.detach().cpu().double().numpy() for part in (self.A, self.b))
-        rows = []
+        rows: list[tuple[Any, ...]] = []
         for angles in windows(a, b, periods):
             self.rounds.append(slice(len(rows), len(rows) + len(angles)))
             for index, (normal, low, high) in angles.items():

@@ -7,10 +7,21 @@ from torchgeowalk.regions.base import Region
 
 
 class Sublevel(Region):
-    """``{x : function(x) <= level}``, for a function ``(n, *shape) -> (n,)``. Where it is NaN, ``x`` is outside.
+    """``{x : function(x) <= level}``.
 
-    The function's values lead walkers into the region, however small it is, and its gradient, if it has one, lets
-    them reflect from the boundary.
+    The function's values lead walkers into the region, however small it is, and its gradient, if it has one, lets them
+    reflect from the boundary.
+
+    Args:
+        manifold: Any of ours.
+        function: From points ``(n, *shape)`` to real ``(n,)``. Where it is NaN, the point is outside.
+        level: A number, or a tensor of one number, which may require gradients.
+
+    Example:
+        >>> import torch
+        >>> from torchgeowalk import Sphere
+        >>> Sublevel(Sphere(3), lambda x: x[:, 0], 0.5).contains(torch.eye(3))
+        tensor([False,  True,  True])
     """
 
     has_levels, has_oracle = True, False

@@ -47,9 +47,10 @@ def windows(a: NDArray, b: NDArray, periods: dict[int, float]) -> list[dict[int,
     Afterwards ``a @ x <= b`` holds if it did for any values of those angles. An angle that the constraints leave
     unbounded is in no round, and so is read as it is stored.
     """
-    ranges, rounds = _ranges(a, b), []
+    ranges = _ranges(a, b)
+    rounds: list[dict[int, Range]] = []
     for normal, low, high in ranges:
-        index, *others = normal.nonzero()[0]
+        index, *others = normal.nonzero()[0].tolist()
         limit = low if high == math.inf else high
         if not others and high - low == math.inf and abs(limit) > _OVERHANG * periods.get(index, math.inf) / 2:
             raise ValueError(
@@ -62,7 +63,7 @@ def windows(a: NDArray, b: NDArray, periods: dict[int, float]) -> list[dict[int,
         uses = numpy.count_nonzero([part.normal for part in ranges], 0)
         last, rest = {}, []
         for part in ranges:
-            turns = {k: abs(part.normal[k]) * periods[k] for k in part.normal.nonzero()[0] if k in periods}
+            turns = {k: abs(part.normal[k]) * periods[k] for k in part.normal.nonzero()[0].tolist() if k in periods}
             own = min((k for k in turns if uses[k] == 1), key=turns.__getitem__, default=None)
             width = part.high - part.low
             if own is None or width == math.inf or (own in shared and width > _OVERHANG * turns[own]):

@@ -12,9 +12,16 @@ from torchgeowalk.manifolds import Manifold, defects, from_geoopt, linalg
 from torchgeowalk.manifolds.defects import gap, point_gap
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.testing.parametrization import check_parametrization, gram, log_stretch
-from torchgeowalk.testing.verdicts import THRESHOLD, Judge
+from torchgeowalk.testing.verdicts import LEAST_DRAWS, THRESHOLD, Judge
 
-_POINTS = 8
+_POINTS = 8  # at which each identity is tested
+_INTEGRATED = (0.05, 1e-3)  # a length and a tolerance: an integrator is slow, and only near the geodesic
+_LONGEST = 20.0  # of the steps that must come back, on a compact manifold
+_DRIFT_STEP = 0.3  # a typical length in a tuned walk
+_DRIFT = 0.01  # of the tolerance: a step must remove rounding error, not merely add little
+_LEAST_INSIDE = 50  # uniform points in the ball, for its share to measure the volume
+_SHELLS = 128  # radii at which the Jacobian of exp is taken
+_INNER = 0.9  # of the injectivity radius, where that Jacobian is still regular
 
 
 def check_manifold(
@@ -28,21 +35,35 @@ def check_manifold(
     draws: int = 4000,
     seed: int = 0,
 ) -> None:
-    """Test that walks on ``manifold`` are exact. A geoopt manifold needs the ``shape`` of a point.
+    """Test that walks on ``manifold`` are exact.
 
     The properties are tangency, isotropy, gradients, the geodesic's (unit speed, reversal, composition, velocity and
-    Gauss's lemma), distance, finite gradients, drift over ``steps`` steps, and where the manifold has them uniformity
-    and volume on ``draws`` points, its reference law and its parametrization. ``tolerance`` is the relative error that counts as
-    rounding: 1e-6 in float64 and 3e-4 in float32. The work grows as ``dim³``, so test a small member of a family.
+    Gauss's lemma), distance, finite gradients and drift; and, where the manifold has them, uniformity, volume, its
+    reference law and its parametrization. The work grows as ``dim³``, so test a small member of a family.
 
-    >>> import torchgeowalk as gw
-    >>> check_manifold(gw.Sphere(3))
+    Args:
+        manifold: One of ours, or a geoopt one.
+        shape: Of a point, for a geoopt manifold.
+        dtype: Of the points.
+        device: Where the test runs.
+        tolerance: The relative error that counts as rounding; by default 1e-6 in float64 and 3e-4 in float32.
+        steps: Over which drift is measured.
+        draws: The number of points in each statistical test.
+        seed: Of its private generator.
+
+    Raises:
+        AssertionError: Naming the property that failed.
+
+    Example:
+        >>> import torchgeowalk as gw
+        >>> check_manifold(gw.Sphere(3))
     """
     if shape is not None or not isinstance(manifold, Manifold):
         if shape is None:
             raise TypeError(f"{manifold!r} is not a torchgeowalk manifold. For a geoopt one, give shape as well.")
         manifold = from_geoopt(manifold, shape)
-    steps, draws = checks.count("steps", steps, 0), checks.count("draws", draws, 100)
+    manifold = manifold.current()
+    steps, draws = checks.count("steps", steps, 0), checks.count("draws", draws, LEAST_DRAWS)
     judge = Judge(manifold, defects.tolerance(dtype) if tolerance is None else checks.positive("tolerance", tolerance))
     judge.require("exactness", manifold.cannot_sample is None, str(manifold.cannot_sample))
     random = Randomness(seed, dtype, torch.device(device))
@@ -59,7 +80,7 @@ def check_manifold(
     if manifold.compact and manifold.log_volume is not None:
         _check_uniform(manifold, random, judge, draws)
         if manifold.has_distance and manifold.injectivity_radius:
-            _check_volume(manifold, 0.9 * manifold.injectivity_radius, random, judge, draws)
+            _check_volume(manifold, _INNER * manifold.injectivity_radius, random, judge, draws)
     if manifold.has_reference:
         _check_reference(manifold, x, random, judge)
     if parametrization := manifold.parametrization():
@@ -101,8 +122,7 @@ def _check_gaussian(manifold: Manifold, x: Tensor, random: Randomness, judge: Ju
 
 def _check_geodesics(manifold: Manifold, x: Tensor, random: Randomness, judge: Judge) -> None:
     v, across = _directions(manifold, x, random), _directions(manifold, x, random)
-    # An integrator is only near the geodesic, and slow. What must be exact there is its flow.
-    length, tolerance = (min(1.0, manifold.reach), None) if manifold.exact else (0.05, 1e-3)
+    length, tolerance = (min(1.0, manifold.reach), None) if manifold.exact else _INTEGRATED
     for name, error in defects.geodesic_defects(manifold, x, v, across, length).items():
         judge.small(name, error, tolerance)
     if manifold.has_distance:
@@ -112,7 +132,8 @@ def _check_geodesics(manifold: Manifold, x: Tensor, random: Randomness, judge: J
 
 def _check_flow(manifold: Manifold, x: Tensor, random: Randomness, judge: Judge) -> None:
     # On a compact manifold, steps beyond reach too. Elsewhere those lose too many digits to come back.
-    for length in [0.5] + [min(1.5 * manifold.reach, 20.0)] * (manifold.compact and manifold.exact):
+    lengths = [0.5, min(2 * manifold.reach, _LONGEST)] if manifold.compact and manifold.exact else [0.5]
+    for length in lengths:
         z = random.normal(len(x), manifold.noise_size) * (length / math.sqrt(manifold.dim))
         v = manifold.gaussian(x, z)
         y, w, forward = manifold.flow(x, v)
@@ -144,7 +165,7 @@ def _check_gradients(manifold: Manifold, x: Tensor, random: Randomness, judge: J
 def _check_drift(manifold: Manifold, x: Tensor, random: Randomness, judge: Judge, steps: int) -> None:
     y = x
     for step in range(steps):
-        z = random.normal(len(x), manifold.noise_size) * (0.3 / math.sqrt(manifold.dim))
+        z = random.normal(len(x), manifold.noise_size) * (_DRIFT_STEP / math.sqrt(manifold.dim))
         moved = manifold.walk(y, z)[0] if step % 2 else manifold.flow(y, manifold.gaussian(y, z))[0]
         if not manifold.compact:  # stay near the start, as both ends measure the chord, and so far from any edge
             there, here = (manifold.norm(end, manifold.proju(end, moved - x), keepdim=True) for end in (moved, x))
@@ -152,23 +173,25 @@ def _check_drift(manifold: Manifold, x: Tensor, random: Randomness, judge: Judge
         y = moved
     name = f"drift over {steps} steps"
     judge.require(name, y.isfinite().all(), "the points are no longer finite")
-    judge.small(name, gap(y, manifold.projx(y)), 0.01 * judge.tolerance)
+    judge.small(name, gap(y, manifold.projx(y)), _DRIFT * judge.tolerance)
 
 
 def _check_uniform(manifold: Manifold, random: Randomness, judge: Judge, draws: int) -> None:
     x = y = manifold.uniform(random.normal(draws, manifold.uniform_size))
     for _ in range(3):
-        y = manifold.walk(y, random.normal(draws, manifold.noise_size) * (0.5 * min(manifold.longest_step, 1.5)))[0]
+        y = manifold.walk(
+            y, random.normal(draws, manifold.noise_size) * (0.5 * min(manifold.longest_step, math.pi / 2))
+        )[0]
     judge.same_law("uniformity", manifold.features(x), manifold.features(y))
 
 
 def _check_volume(manifold: Manifold, radius: float, random: Randomness, judge: Judge, draws: int) -> None:
     """The volume of a ball, by integrating the Jacobian of exp, against its share of uniform points."""
     x = manifold.uniform(random.normal(draws, manifold.uniform_size))
-    share = float((manifold.dist(x[:1].expand_as(x[1:]), x[1:]) < radius).double().mean())
-    if share * draws < 50:  # in high dimensions the ball holds too few
+    share = float((manifold.dist(x[:1].expand_as(x[1:]), x[1:]) < radius).float().mean())
+    if share * draws < _LEAST_INSIDE:  # in high dimensions the ball holds too few
         return
-    dim, n = manifold.dim, 128
+    dim, n = manifold.dim, _SHELLS
     axes = torch.linalg.eigh(gram(manifold, x[:1], _frame(manifold, x[:1]))[0])[1][:, -dim:]
     center, c = x[0].expand(n, dim, *manifold.shape), random.normal(n, dim)
     fractions = (torch.arange(n, device=x.device) + random.uniform(n)).unsqueeze(-1) / n

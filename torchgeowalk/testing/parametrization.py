@@ -12,6 +12,8 @@ from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.testing.verdicts import Judge
 
+_MOVES = 6  # of Metropolis, enough for a wrong law to shift
+
 
 def gram(manifold: Manifold, x: Tensor, vectors: Tensor) -> Tensor:
     """The products ``(n, k, k)`` of tangent vectors ``(n, k, *shape)`` at points ``(n, *shape)``."""
@@ -34,7 +36,7 @@ def check_parametrization(
     manifold = parametrization.manifold
     q, c = (
         parametrization.lift(x, random),
-        random.normal(len(x), parametrization.dim) * (0.7 / parametrization.dim**0.5),
+        random.normal(len(x), parametrization.dim) * (2 * parametrization.dim) ** -0.5,
     )
     moved = parametrization.move(q, c)
     judge.small("parametrization: lower undoes lift", point_gap(manifold, x, parametrization.lower(q)[0]))
@@ -67,7 +69,7 @@ def check_parametrization(
         )
     elif manifold.compact:
         q = start = parametrization.lift(manifold.uniform(random.normal(draws, manifold.uniform_size)), random)
-        for _ in range(6):
+        for _ in range(_MOVES):
             moved = parametrization.move(q, random.normal(draws, parametrization.dim) * (2 / parametrization.dim**0.5))
             accepted = random.uniform(draws).log() <= parametrization.lower(q)[1] - parametrization.lower(moved)[1]
             q = torch.where(accepted[:, None], moved, q)

@@ -7,6 +7,9 @@ from torch import Tensor
 
 #: In standard errors. A right answer strays further once in 2e6 comparisons, and a check makes about a hundred.
 THRESHOLD = 5.0
+LEAST_DRAWS = 100  # for a mean to be near Gaussian
+_STATISTICS = 32  # compared at most, which bounds the rate of false alarms
+_ROUNDING = 16  # times eps: all that a constant statistic may move
 
 
 class Judge:
@@ -25,12 +28,12 @@ class Judge:
 
     def same_law(self, name: str, before: Tensor, after: Tensor) -> None:
         """Compare the first two moments of statistics ``(n, k)`` of independent walkers, before and after a move."""
-        if before.shape[1] > 32:
-            chosen = torch.linspace(0, before.shape[1] - 1, 32, device=before.device).long()
+        if before.shape[1] > _STATISTICS:
+            chosen = torch.linspace(0, before.shape[1] - 1, _STATISTICS, device=before.device).long()
             before, after = before[:, chosen], after[:, chosen]
         center = before.mean(0)
         change = torch.cat([after - before, (after - center) ** 2 - (before - center) ** 2], -1)
-        rounding = 16 * torch.finfo(before.dtype).eps * before.abs().max()  # all that a constant statistic may move
+        rounding = _ROUNDING * torch.finfo(before.dtype).eps * before.abs().max()
         score = float(((change.mean(0).abs() - rounding) / change.std(0).clamp_min(rounding)).max())
         score *= math.sqrt(len(change))
         self.require(name, score <= THRESHOLD, f"a moment of the points moved by {score:.3g} standard errors")
