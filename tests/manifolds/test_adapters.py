@@ -162,7 +162,7 @@ def test_anneal_finds_an_assignment_on_birkhoff():
     costs = randomness().uniform(5, 5)
     start = torch.full_like(costs, 0.2)
     best = gw.anneal(geoopt.BirkhoffPolytope(), lambda x: (x * costs).sum((-1, -2)), init=start, seed=0)
-    assert float(best.value) == pytest.approx(costs[linear_sum_assignment(costs)].sum().item(), abs=1e-4)
+    assert float(best.value) == pytest.approx(costs.cpu()[linear_sum_assignment(costs.cpu())].sum().item(), abs=1e-4)
 
 
 def test_anneal_on_siegels_half_space():

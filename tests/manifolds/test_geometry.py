@@ -90,9 +90,9 @@ def test_agrees_with_pymanopt(ours, theirs, scale):
 
     def convert(value, tangent=False):
         value = x.mH @ value if tangent and in_algebra else value
-        return (value[:, None] if isinstance(ours, gw.ComplexProjective) else value).numpy()
+        return (value[:, None] if isinstance(ours, gw.ComplexProjective) else value).cpu().numpy()
 
-    end = torch.from_numpy(theirs.exp(convert(x), convert(v, True))).reshape(ours.shape)
+    end = torch.as_tensor(theirs.exp(convert(x), convert(v, True))).reshape(ours.shape)
     torch.testing.assert_close(ours.features(y), ours.features(end))
     if scale:
         assert ours.dist(x, y).item() == pytest.approx(scale * theirs.dist(convert(x), convert(y)))
