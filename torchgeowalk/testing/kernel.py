@@ -26,7 +26,7 @@ def check_kernel(
     log_prob: Function | None = None,
     *,
     dtype: torch.dtype = torch.float64,
-    device: torch.device | str = "cpu",
+    device: torch.device | str | None = None,
     steps: int = 20,
     draws: int = 4000,
     seed: int = 0,
@@ -39,7 +39,7 @@ def check_kernel(
         log_prob: From points ``(n, *shape)`` to ``(n,)``; by default uniform. Exact draws come by rejection, so it must
             not be too narrow.
         dtype: Of the points.
-        device: Where the test runs.
+        device: Where the test runs; by default torch's.
         steps: That each walker takes from its exact draw.
         draws: The number of walkers.
         seed: Of its private generator.
@@ -60,14 +60,14 @@ def check_kernel(
         (Ball(Sphere(3), [0, 0, 1], radius=_CAP), lambda x: 2 * x[:, 0]),
         (SpecialOrthogonal(3), lambda x: x[:, 0, 0] + 0.5 * x[:, 1, 1]),
     ]
-    random = Randomness(seed, dtype, torch.device(device))
+    random = Randomness(seed, dtype, torch.device(device or torch.get_default_device()))
     for where, function in problems if space is None else [(space, log_prob)]:
         manifold = where.manifold if isinstance(where, Region) else where
         if not isinstance(manifold, Manifold) or not manifold.compact or manifold.log_volume is None:
             raise ValueError(f"space must be a compact torchgeowalk manifold, or a region of one; got {where!r}.")
         manifold = manifold.current()
         region = where.prepared(dtype, random.device, None) if isinstance(where, Region) else None
-        beta = torch.ones(1, 1, 1, dtype=dtype, device=device)
+        beta = torch.ones(1, 1, 1, dtype=dtype, device=random.device)
         target = Target(manifold, region, function, True, None, Geodesics(manifold), beta)
         with torch.no_grad():
             _check_law(kernel, target, random, Judge(f"{kernel} on {where}", defects.tolerance(dtype)), steps, draws)

@@ -29,7 +29,7 @@ def check_manifold(
     shape: int | Sequence[int] | None = None,
     *,
     dtype: torch.dtype = torch.float64,
-    device: torch.device | str = "cpu",
+    device: torch.device | str | None = None,
     tolerance: float | None = None,
     steps: int = 1000,
     draws: int = 4000,
@@ -45,7 +45,7 @@ def check_manifold(
         manifold: One of ours, or a geoopt one.
         shape: Of a point, for a geoopt manifold.
         dtype: Of the points.
-        device: Where the test runs.
+        device: Where the test runs; by default torch's.
         tolerance: The relative error that counts as rounding; by default 1e-6 in float64 and 3e-4 in float32.
         steps: Over which drift is measured.
         draws: The number of points in each statistical test.
@@ -66,7 +66,7 @@ def check_manifold(
     steps, draws = checks.count("steps", steps, 0), checks.count("draws", draws, LEAST_DRAWS)
     judge = Judge(manifold, defects.tolerance(dtype) if tolerance is None else checks.positive("tolerance", tolerance))
     judge.require("exactness", manifold.cannot_sample is None, str(manifold.cannot_sample))
-    random = Randomness(seed, dtype, torch.device(device))
+    random = Randomness(seed, dtype, torch.device(device or torch.get_default_device()))
     x = some_points(manifold, random, _POINTS)
     judge.small("membership", gap(x, manifold.projx(x)))
     _check_gaussian(manifold, x, random, judge)

@@ -28,7 +28,7 @@ def check_region(
     init: Any = None,
     *,
     dtype: torch.dtype = torch.float64,
-    device: torch.device | str = "cpu",
+    device: torch.device | str | None = None,
     draws: int = 4000,
     seed: int = 0,
 ) -> None:
@@ -41,7 +41,7 @@ def check_region(
         region: A ``Region``.
         init: Points ``(..., *shape)`` inside it, which a small region needs.
         dtype: Of the points.
-        device: Where the test runs.
+        device: Where the test runs; by default torch's.
         draws: The number of points in each test.
         seed: Of its private generator.
 
@@ -55,7 +55,10 @@ def check_region(
     if not isinstance(region, Region):
         raise TypeError(f"region must be a gw.Region, got {region!r}.")
     draws = checks.count("draws", draws, LEAST_DRAWS)
-    judge, random = Judge(region, defects.tolerance(dtype)), Randomness(seed, dtype, torch.device(device))
+    judge, random = (
+        Judge(region, defects.tolerance(dtype)),
+        Randomness(seed, dtype, torch.device(device or torch.get_default_device())),
+    )
     region = region.prepared(dtype, random.device, None)
     manifold = region.manifold
     x = _probes(region, init, random, judge, draws)
