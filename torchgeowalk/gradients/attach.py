@@ -1,6 +1,6 @@
 """Terms that add a gradient, or an error, to a result without changing its value."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,20 +56,6 @@ def dependence(manifold: Manifold, region: Region | None, x: Tensor) -> Dependen
 def parts(region: Region | None) -> list[Region]:
     """The regions of which this one is the intersection."""
     return [] if region is None else getattr(region, "parts", [region])
-
-
-def wants_gradient(compute: Callable[[], Tensor]) -> bool:
-    """Whether gradients are on and ``compute`` touches a tensor that requires them, if only to compare with it."""
-    if not torch.is_grad_enabled():
-        return False
-    trace = Trace()
-    trace.run(compute)
-    return bool(trace.sources)
-
-
-def manifold_moves(manifold: Manifold, like: Tensor) -> bool:
-    """Whether gradients are on, and the manifold depends on a tensor that requires them."""
-    return torch.is_grad_enabled() and bool(manifold.learnable())
 
 
 def zeroed(surrogate: Tensor) -> Tensor:
