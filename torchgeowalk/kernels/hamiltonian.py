@@ -118,7 +118,8 @@ def _curvature(target: Target, state: State) -> Tensor:
     """Of each problem's potential, for each direction and in the motion's units: the mean square of the force."""
     motion = target.motion
     assert state.force is not None
-    squares = motion.pair(state.position, state.force, motion.sharp(state.force)).flatten(1).nan_to_num(HUGE, HUGE)
+    squares = motion.pair(state.position, state.force, motion.sharp(state.force)).flatten(1)
+    squares = squares.nan_to_num(HUGE, HUGE).clamp_min(0)  # rounding in a very ill-conditioned covariance
     squares = torch.minimum(squares, FORCE_OUTLIER * squares.median(-1, keepdim=True).values).mean(-1).view(-1, 1, 1)
     if isinstance(motion, Preconditioned):  # whose units make it 1, unless walls or separate modes confine the walkers
         return (squares / motion.parametrization.dim).clamp_max(1)

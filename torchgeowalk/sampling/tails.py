@@ -7,11 +7,13 @@ from torch import Tensor
 
 from torchgeowalk import smc, verdict
 from torchgeowalk.kernels.global_moves import RadialScaling
+from torchgeowalk.numerics import TINY
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.smc import Population, take
-from torchgeowalk.smc.adaptation import burn_in
+from torchgeowalk.smc.adaptation import RUNAWAY, burn_in
 from torchgeowalk.smc.initialization import LONG_BURN_IN
-from torchgeowalk.target import Preconditioned, State, Target
+from torchgeowalk.smc.probes import DISTORTING_NOISE, rounding_noise
+from torchgeowalk.target import Preconditioned, State, Target, spread_over
 
 OUTER_SHARE = 0.1  # of the walkers, from which the tails are tried
 HEAVY_ACCEPTANCE = 3e-4  # of moves four times as far out: a Gaussian's is far below, and Student's above
@@ -64,6 +66,49 @@ def add_radial_scaling(context: Context, population: Population) -> bool:
     return burn_in(context, population, LONG_BURN_IN)
 
 
+def flat_direction(context: Context, population: Population) -> list[verdict.Doubt]:
+    """A doubt if the density is constant along a line for as far as the dtype can follow it.
+
+    The line to try is the one along which the walkers' gradients are least. They may be at any temperature.
+    """
+    target, state, motion = population.target, population.state, population.target.motion
+    if target.function is None or state.force is None or not isinstance(motion, Preconditioned):
+        return []
+    unbounded = motion.parametrization.unbounded
+    if not 0 < 2 * sum(unbounded) < population.walkers or state.force.shape != state.position.shape:
+        return []
+    axes = _about_median(state.position, unbounded).axes
+    target = target.but(beta=torch.ones_like(target.beta), reference=None)
+    some = state.position.flatten(1, 2)[:, None, : 2 * len(axes) + RAY_AXES]
+    start = smc.evaluate(context, target, some, gradient=True)
+    assert start.force is not None
+    forces = start.force[:, 0, :, axes].double()
+    units = forces.square().mean(1, keepdim=True).sqrt().clamp_min(TINY)
+    line = torch.linalg.eigh((forces / units).mT @ (forces / units))[1][:, None, :, 0] / units
+    start = start._replace(force=None).map(lambda field: field[:, :, :RAYS])
+    extent = state.position[..., axes].flatten(1).abs().amax(-1).view(-1, 1, 1)
+    shift = (extent * line / line.abs().amax(-1, keepdim=True)).unsqueeze(1).expand(-1, 1, RAYS, -1)
+    followed, far = torch.ones_like(extent.flatten(), dtype=torch.bool), start.point
+    while (onward := followed & (shift.flatten(1).abs().amax(-1) < RUNAWAY)).any():
+        shift = 4 * shift
+        context.count(RAYS)
+        try:
+            end = target.evaluate(start.position.index_add(-1, axes, shift.to(start.position)), start.point)
+        except (ArithmeticError, RuntimeError, ValueError):  # the function need not work so far out
+            return []
+        level = (target.rise(start, end).abs() < 1).flatten(1).sum(-1) * 2 > RAYS
+        far = torch.where(spread_over(onward & level, far) & spread_over(end.energy.isfinite(), far), end.point, far)
+        followed &= level | ~onward
+    left = ~followed & (far != start.point).flatten(1).any(-1)
+    if left.any():  # where the line stopped being level, that may have been rounding
+        followed |= left & (rounding_noise(context, target, far) > DISTORTING_NOISE / 4)
+    message = (
+        f"The density is constant along a line for as far as {target.beta.dtype} can follow it, so its mass is infinite "
+        f"or its parameters are barely identified. Add a prior that decays in every direction, or bound the region."
+    )
+    return verdict.doubts((followed, message))
+
+
 def improper(context: Context, population: Population) -> list[verdict.Doubt]:
     """A doubt if, along rays from the outer walkers, the density falls no faster than the volume grows."""
     target, parametrization = population.target, population.target.parametrization
@@ -75,11 +120,7 @@ def improper(context: Context, population: Population) -> list[verdict.Doubt]:
     walkers = State(q, population.state.energy)
     q = _outermost(walkers, _scores(move, walkers).square().sum(-1), RAYS).position
     # A ray scales all the unbounded coordinates, or one of them.
-    single = (
-        torch.eye(len(move.axes), dtype=q.dtype, device=q.device)
-        if len(move.axes) <= RAY_AXES
-        else q[0, 0, :0, move.axes]
-    )
+    single = torch.eye(min(len(move.axes), RAY_AXES), len(move.axes), dtype=q.dtype, device=q.device)
     directions = torch.cat([q.new_ones(1, len(move.axes)), single]).unsqueeze(1)
     start = smc.evaluate(context, target, q.expand(-1, len(directions), -1, -1))
     growing = _mass_grows(context, target, move, start, math.log(4) * directions)

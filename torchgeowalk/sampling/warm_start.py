@@ -9,12 +9,12 @@ from torchgeowalk import smc
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling.modes import can_search, find_modes, lost_modes
-from torchgeowalk.sampling.tails import improper
-from torchgeowalk.sampling.warm_up import DISTORTING_NOISE, WarmUp, heights
+from torchgeowalk.sampling.tails import flat_direction, improper
+from torchgeowalk.sampling.warm_up import WarmUp, heights
 from torchgeowalk.smc import Population
 from torchgeowalk.smc.adaptation import adaptive_step, burn_in
 from torchgeowalk.smc.initialization import hot_target
-from torchgeowalk.smc.probes import is_even, rounding_noise
+from torchgeowalk.smc.probes import DISTORTING_NOISE, is_even, rounding_noise
 from torchgeowalk.smc.rejection import select
 from torchgeowalk.smc.selection import first_kernel, select_parametrization
 from torchgeowalk.target import Target
@@ -82,7 +82,7 @@ def _has_new_mass(context: Context, population: Population, earlier: WarmUp, ess
         now = heights(context, population, x)
         if ((now < before - RISE) & ((now < NEAR) | (now < FAR_SHARE * before))).any():
             return True
-    if improper(context, population):
+    if flat_direction(context, population) or improper(context, population):
         return True
     if not can_search(target):
         return False

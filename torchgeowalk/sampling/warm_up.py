@@ -13,11 +13,11 @@ from torchgeowalk.kernels.hamiltonian import MOST_STEPS
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling.global_moves import add_global_moves
 from torchgeowalk.sampling.reference import wider_reference
-from torchgeowalk.sampling.tails import improper
+from torchgeowalk.sampling.tails import flat_direction, improper
 from torchgeowalk.smc import ISLANDS, Population, paths
 from torchgeowalk.smc.adaptation import adaptive_step, burn_in, patience, tempering_step
 from torchgeowalk.smc.initialization import LONG_BURN_IN, hot_population, hot_target
-from torchgeowalk.smc.probes import check_function, rounding_noise
+from torchgeowalk.smc.probes import DISTORTING_NOISE, check_function, rounding_noise
 from torchgeowalk.smc.rejection import exact_draws
 from torchgeowalk.smc.selection import first_kernel, select_kernel, select_parametrization
 from torchgeowalk.smc.serialization import load_target, save_target
@@ -26,7 +26,6 @@ from torchgeowalk.verdict import Doubt
 
 MOST_STAGES = 5000  # of tempering: enough for thousands of nats in a thousand dimensions
 PRECISION_INTERVAL = 8  # stages between checks that rounding has not made colder targets meaningless
-DISTORTING_NOISE = 0.05  # nats of rounding, beyond which draws are visibly distorted
 WEIGHING_WALKERS = 16  # in an island: resampling fewer does not weigh modes
 DIVERGENCE_RATE, STEP_CUT = 0.005, 0.6  # while more trajectories than this diverge, the step is cut by this factor
 DRAW_CORRELATION = 0.4  # between kept draws: thinning more gains little ESS for each draw
@@ -116,43 +115,45 @@ class WarmingUp:
         self.stages += 1
         exhausted = self.stages >= MOST_STAGES or context.evaluations > self.limit
         if exhausted or (self.stages % PRECISION_INTERVAL == 0 and self._rounding_noise().min() > 0.5):
-            smc.step(context, population, paths.to_target, steps=0)
-            population.weighted = False
-            return "settle"
+            return self._give_up_tempering()
         select_parametrization(context, population)
         tempering_step(context, population, paths.adaptive_tempering())
         arrived = bool(population.target.beta.min() == 1)
-        if wider := wider_reference(population, self.hot, arrived):
+        wider = wider_reference(population, self.hot, arrived)
+        if wider and flat_direction(context, population):  # no law is wide enough for that
+            return self._give_up_tempering()
+        if wider:
             self.hot = self.hot.but(reference=wider)
             self._start_from(population.state.point[:, :, 0])
             return "temper"
         return "settle" if arrived else "temper"
 
+    def _give_up_tempering(self) -> str:
+        smc.step(self.context, self.population, paths.to_target, steps=0)
+        self.population.weighted = False
+        return "settle"
+
     def settle(self) -> str:
-        """Burn in at the target."""
-        population = self.population
+        """Burn in at the target, unless there are doubts that no sampler could remove."""
+        context, population = self.context, self.population
         population.weighted &= self.walkers >= WEIGHING_WALKERS or self._is_uniform
-        if not self._is_hopeless():
-            select_parametrization(self.context, population)
-            self.mixed = burn_in(self.context, population, 2 if population.weighted else LONG_BURN_IN)
-            # Walkers that did not descend from exact draws may since have gone where precision is worse.
-            if population.weighted or not self._is_hopeless():
-                return "find_modes"
-        self.thin = population.steps
-        return "done"
+        self.doubts = self._imprecision() + flat_direction(context, population)
+        if not self.doubts or self.target.batch:  # the other problems of a batch go on regardless
+            select_parametrization(context, population)
+            self.mixed = burn_in(context, population, 2 if population.weighted else LONG_BURN_IN)
+            if not (population.weighted or self.doubts):  # the walkers may since have gone where precision is worse
+                self.doubts = self._imprecision()
+            self.doubts = self.doubts + improper(context, population)
+        return "done" if self.doubts and not self.target.batch else "find_modes"
 
     def _rounding_noise(self) -> Tensor:
         return rounding_noise(self.context, self.population.target, self.population.state.point)
 
-    def _is_hopeless(self) -> bool:
-        """Note the doubts that no sampler could remove. The other problems of a batch go on regardless."""
+    def _imprecision(self) -> list[Doubt]:
         dtype = self.target.beta.dtype
-        remedy = "Use dtype=torch.float64" if dtype == torch.float32 else "Compute log_prob in float64, or rescale it"
-        unbounded = "" if self.target.manifold.compact else ", and check that the density decays in every direction"
-        coarse = f"The precision is too coarse for this target in {dtype}: rounding distorts it. {remedy}{unbounded}."
-        self.doubts = verdict.doubts((self._rounding_noise() > DISTORTING_NOISE, coarse))
-        self.doubts += improper(self.context, self.population)
-        return bool(self.doubts) and not self.target.batch
+        remedy = "Use dtype=torch.float64." if dtype == torch.float32 else "Compute log_prob in float64, or rescale it."
+        message = f"The precision is too coarse for this target in {dtype}: rounding distorts it. {remedy}"
+        return verdict.doubts((self._rounding_noise() > DISTORTING_NOISE, message))
 
     def find_modes(self) -> str:
         if not (isinstance(self.kernel, GeodesicWalk) and self.kernel.shaped is False):  # the paper's runs as written

@@ -17,6 +17,7 @@ from torchgeowalk.target import Target
 FEW, SOME, MANY = 8, 16, 256  # points: to see a fault of all points, one of most, and to measure a mean
 SPREAD_TOLERANCE, ROUNDINGS = 1e-2, 1e3  # values differ if by more than this share of their spread and so many epsilons
 CHANGED_SHARE = 0.2  # rounding alone can change a start on the boundary, but not so many points
+DISTORTING_NOISE = 0.05  # nats of rounding, beyond which draws are visibly distorted
 EVEN_SHARE = 0.9  # of the points must be within a nat of their mirror images for flips to be worth a trial
 
 
