@@ -91,7 +91,7 @@ def open_call(
                 raise ValueError(f"{option}={total} is the total, so it must be at least the {ranks.size} ranks.")
         starts = None if init is None else _starts(target, init)
         checkpoint = None if options.checkpoint is None else Checkpoint(_own_file(options.checkpoint, ranks))
-        saved = checkpoint and stack.enter_context(contextlib.closing(checkpoint)).read()
+        saved = None if checkpoint is None else stack.enter_context(contextlib.closing(checkpoint)).read()
         seed = Randomness(options.seed, dtype, device).seed + ranks.rank * RANK_STRIDE
         driver = Driver(
             Randomness(saved["seed"] if saved else seed, dtype, device),

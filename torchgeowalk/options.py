@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 
@@ -11,7 +11,7 @@ from torchgeowalk.kernels import Kernel
 from torchgeowalk.regions import Region
 from torchgeowalk.runtime.tensorboard import Writer
 
-Space = geoopt.Manifold | Region
+Space: TypeAlias = geoopt.Manifold | Region
 Device = torch.device | str
 Path = str | os.PathLike[str]
 

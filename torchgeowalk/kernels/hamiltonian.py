@@ -41,13 +41,14 @@ class _Trajectory(NamedTuple):
 class Hamiltonian(Kernel):
     """Geodesic Hamiltonian Monte Carlo (Byrne and Girolami 2013): kicks by the gradient, between geodesic drifts.
 
-    It reflects from boundaries that have normals, and turns back at others. The step and the number of leapfrog steps are
-    tuned across the population and then frozen. Each walker draws its own step at random, which breaks resonances and
-    frees it from places that are stiffer than the rest.
+    It reflects from boundaries that have normals, and turns back at others. The step and the number of leapfrog steps
+    are tuned across the population and then frozen. Each walker draws its own step at random, which breaks resonances
+    and frees it from places that are stiffer than the rest.
 
-    In a Gaussian well of curvature c, leapfrog steps of length h conserve the energy exactly if the kinetic part is divided by
-    1 - c h² / 4. Velocities are drawn and judged by that kinetic energy, with the walkers' mean curvature for c. Any
-    kinetic energy gives the exact law, and this one leaves only the target's departure from a Gaussian to be rejected.
+    In a Gaussian well of curvature c, leapfrog steps of length h conserve the energy exactly if the kinetic part is
+    divided by 1 - c h² / 4. Velocities are drawn and judged by that kinetic energy, with the walkers' mean curvature
+    for c. Any kinetic energy gives the exact law, and this one leaves only the target's departure from a Gaussian to be
+    rejected.
 
     Args:
         shaped: Whether to precondition by the population's covariance, as a mass matrix. By default, where that suits.

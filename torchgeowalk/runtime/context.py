@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -78,7 +79,7 @@ class Context:
         finally:
             self._deadline = deadline
 
-    def report(self, phase: str, temperature: Tensor | float, **fields: Tensor | None) -> None:
+    def report(self, phase: str, temperature: Tensor | float, **fields: Any) -> None:
         """End a stage, and tell the observers. ``fields`` are those of ``Report``."""
         for observer in self.observers:
             observer(Report(self.stages, phase, self.evaluations, temperature, **fields))

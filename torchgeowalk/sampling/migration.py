@@ -32,7 +32,8 @@ def upgrade(records: dict[str, Any]) -> dict[str, tuple[str, Plain]]:
 
 
 def _warm_up(part: str, old: Any, before: Plain) -> Plain:
-    state = {"hot": None, "stages": 0, "mixed": False, "peaks": None, "thin": 1, "probes": None, "doubts": []} | before
+    state: Plain = {"hot": None, "stages": 0, "mixed": False, "peaks": None, "thin": 1, "probes": None, "doubts": []}
+    state |= before
     match part, old:
         case "/tempering/start", population:
             state["phase"] = "temper"

@@ -18,7 +18,7 @@ FAINT_SLOPE, FAINT_STEP, FAINT_STEPS = 1e-2, 0.06, 16  # a slope that a descent 
 def mode_seeds(context: Context, target: Target, hot: Target, count: int, kept: int) -> Tensor:
     """Of many draws of the reference law, the lowest, and the steepest: a narrow mode shows first in its slopes.
 
-    They are ``(problems, k, *shape)``: the ``kept`` steepest, and about three times as many others.
+    They are ``(problems, k, *shape)``: ``kept`` of the very steepest, and about three times as many others.
     """
     found = exact_draws(context, hot.but(function=None), count, 4 * count)
     x, manifold = found.points[:, None, : found.least], target.manifold
@@ -30,10 +30,20 @@ def mode_seeds(context: Context, target: Target, hot: Target, count: int, kept: 
         energies.append(state.energy)
         slopes.append(_steepness(manifold, state))
     ranks = kept * (found.least / kept / 4) ** torch.linspace(0, 1, round(OTHERS * kept), device=x.device)
+    by_slope = torch.cat(slopes, -1).argsort(descending=True)
+    leaders = _cluster_leaders(manifold, take(x, by_slope[..., : SCREENED_RATIO * 2 * kept]), kept)
+    steep = torch.cat([leaders, take(x, by_slope[..., ranks.long()])], 2)
     ranks = torch.cat([torch.arange(kept, device=x.device), ranks.long()])
-    steepest = take(x, torch.cat(slopes, -1).argsort(descending=True)[..., ranks])
     lowest = take(x, torch.cat(energies, -1).argsort()[..., ranks[::3]])
-    return torch.cat([_off_the_flat(context, target, steepest), lowest], 2)[:, 0]
+    return torch.cat([_off_the_flat(context, target, steep), lowest], 2)[:, 0]
+
+
+def _cluster_leaders(manifold: Manifold, x: Tensor, count: int) -> Tensor:
+    """Of points in order of merit, those furthest from any better one (Preuss 2010), so that no basin takes all."""
+    features = manifold.features(x[:, 0])
+    distances = torch.cdist(features, features)
+    better = torch.ones_like(distances[0], dtype=torch.bool).tril(-1)
+    return take(x, torch.where(better, distances, torch.inf).amin(-1).topk(count).indices[:, None])
 
 
 def _steepness(manifold: Manifold, state: State) -> Tensor:

@@ -103,8 +103,8 @@ def flat_direction(context: Context, population: Population) -> list[verdict.Dou
     if left.any():  # where the line stopped being level, that may have been rounding
         followed |= left & (rounding_noise(context, target, far) > DISTORTING_NOISE / 4)
     message = (
-        f"The density is constant along a line for as far as {target.beta.dtype} can follow it, so its mass is infinite "
-        f"or its parameters are barely identified. Add a prior that decays in every direction, or bound the region."
+        f"The density is constant along a line for as far as {target.beta.dtype} can follow it, so its mass is "
+        f"infinite or its parameters are barely identified. Add a prior that decays, or bound the region."
     )
     return verdict.doubts((followed, message))
 

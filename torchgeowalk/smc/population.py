@@ -17,7 +17,7 @@ ISLANDS = 32
 
 @dataclass
 class Population:
-    """Preconditioned ``(problems, islands, walkers)``. Islands never exchange walkers, so they are independent trials."""
+    """Shaped ``(problems, islands, walkers)``. Islands never exchange walkers, so they are independent trials."""
 
     target: Target
     kernel: Kernel
@@ -31,7 +31,7 @@ class Population:
     log_mass: Tensor | float = 0.0
     #: Kernels that cross between modes. They take their turn every few steps.
     global_moves: tuple[Kernel, ...] = ()
-    #: Positions ``(1, k, size)`` of known modes. The preconditioner is learned from each walker's offset from the nearest.
+    #: Positions ``(1, k, size)`` of known modes. The preconditioner is fitted to offsets from the nearest.
     centers: Tensor | None = None
 
     @property

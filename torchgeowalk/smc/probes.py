@@ -90,16 +90,16 @@ def _check_invariance(context: Context, target: Target, x: Tensor) -> None:
     manifold = target.manifold
     if not manifold.quotient:
         return
-    x = _few(x, SOME)
+    x = _few(x, MANY)
     other = manifold.regauge(x, context.random.normal(*x.shape[:3], manifold.uniform_size))
-    name = "The region"
-    changed = ~target.inside(other)
-    if changed.float().mean() < CHANGED_SHARE and target.function is not None:
-        other = torch.where(manifold.per_point(changed), x, other)
-        name = target.name
+    outside = ~target.inside(other)
+    if outside.float().mean() >= CHANGED_SHARE:
+        raise not_invariant("The region", manifold, x[outside][0])
+    if target.function is not None:
+        x, other = _few(x, SOME), _few(torch.where(manifold.per_point(outside), x, other), SOME)
         changed = differ(values(context, target, x), values(context, target, other), target.beta.dtype)
-    if changed.float().mean() >= CHANGED_SHARE:
-        raise not_invariant(name, manifold, x[changed][0])
+        if changed.float().mean() >= CHANGED_SHARE:
+            raise not_invariant(target.name, manifold, x[changed][0])
 
 
 def not_invariant(name: str, manifold: Manifold, x: Tensor) -> ValueError:
@@ -131,10 +131,7 @@ def rounding_noise(context: Context, target: Target, x: Tensor) -> Tensor:
     change = (target.beta * (there - here)).abs().nan_to_num(0, math.inf)
     coarse = (target.beta * here).abs().nan_to_num(0, 0).mean((1, 2)) * value_eps / 2
     noise = change.clamp_max(1).mean((1, 2)) + coarse
-    if manifold.curvature is not None and manifold.curvature[0] < 0:  # far out, coordinates lose the geometry itself
-        blur = manifold.norm(x, manifold.projx(x + error) - x) * math.sqrt(-manifold.curvature[0])
-        noise = noise + blur.nan_to_num(1, 1).clamp_max(1).mean((1, 2))
-    return noise
+    return noise + manifold.distortion(x, error).nan_to_num(1, 1).clamp_max(1).mean((1, 2))
 
 
 def _precisions(context: Context, target: Target, x: Tensor, energies: Tensor) -> tuple[float, float]:

@@ -43,7 +43,7 @@ def load_population(saved: Plain, target: Target, kernel: Kernel | None) -> Popu
     for move in saved["global_moves"]:
         settings = {key: _load(value, target) for key, value in move.items() if key != "name"}
         global_moves.append(GLOBAL_MOVES[move["name"]](**settings))
-    live = {
+    live: Plain = {
         "target": load_target(saved["target"], target),
         "kernel": kernel.preconditioned() if shaped and not kernel.shaped else kernel,
         "state": State(**saved["state"]),

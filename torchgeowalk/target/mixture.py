@@ -1,4 +1,4 @@
-"""Gaussian mixtures in a parametrization, fitted to walkers: a proposal between modes, and a reference for normalising."""
+"""Gaussian mixtures fitted to walkers: a proposal between modes, and a reference for normalising."""
 
 import math
 from dataclasses import dataclass, replace
@@ -66,7 +66,7 @@ class Mixture:
         return parts.nan_to_num(-HUGE, -HUGE, -HUGE).logsumexp(1).view(q.shape[:-1])
 
     def draw(self, z: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-        """Positions from noise ``(problems, ..., dim)``, and a mask without those that wrapped around the parametrization."""
+        """Positions from noise ``(problems, ..., dim)``, and a mask without those that wrapped around."""
         pick = (uniform.flatten(1).unsqueeze(-1) > self.log_weights.exp().cumsum(-1)[:, None, :-1]).sum(-1)
         offsets = (z.flatten(1, -2).unsqueeze(1) @ self.roots.mT).take_along_dim(pick[:, None, :, None], 1)[:, 0]
         q = self.parametrization.move(self.centers.take_along_dim(pick.unsqueeze(-1), 1), offsets)

@@ -90,7 +90,7 @@ def _apply(matrix: Tensor, v: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Preconditioned:
-    """Positions lie in a parametrization, and velocities have the covariance ``root @ root.mT``, one for each problem."""
+    """Positions lie in a parametrization. Velocities have the covariance ``root @ root.mT``, in each problem."""
 
     parametrization: Parametrization
     root: Tensor

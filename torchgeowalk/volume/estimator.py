@@ -74,17 +74,21 @@ class Estimator:
     _SAVED = ("walkers", "rounds", "round_walkers", "stage", "round_start", "strays", "done")
 
     def state_dict(self) -> dict[str, Any]:
-        schedule = self.schedule and [(save_target(target), *rest) for target, *rest in self.schedule]
-        population = self.population and smc.save_population(self.population)
-        return {name: getattr(self, name) for name in self._SAVED} | {"schedule": schedule, "population": population}
+        state = {name: getattr(self, name) for name in self._SAVED} | {"schedule": None, "population": None}
+        if self.schedule is not None:
+            state["schedule"] = [(save_target(target), tuning, steps) for target, tuning, steps in self.schedule]
+        if self.population is not None:
+            state["population"] = smc.save_population(self.population)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        target, kernel = self.call.target, self.pilot.warm and self.pilot.warm.population.kernel
+        target, warm = self.call.target, self.pilot.warm
         vars(self).update({name: state[name] for name in self._SAVED if name in state})
-        self.schedule = state["schedule"] and [
-            Stage(load_target(old, target), *rest) for old, *rest in state["schedule"]
-        ]
-        self.population = state["population"] and smc.load_population(state["population"], target, kernel)
+        if state["schedule"] is not None:
+            self.schedule = [Stage(load_target(old, target), *rest) for old, *rest in state["schedule"]]
+        if state["population"] is not None:
+            kernel = None if warm is None else warm.population.kernel
+            self.population = smc.load_population(state["population"], target, kernel)
 
     def step(self) -> None:
         if self.schedule is None:

@@ -199,10 +199,11 @@ def _estimate(call: Call, pilot: Samples, goal: float, asked: bool) -> tuple[Ten
             driver.complete("estimate/backwards" if end.backwards else "estimate", estimator)
     finished = estimator is not None and estimator.done
     hopeless = end is None and not torch.as_tensor(pilot.converged).any()  # and its own doubts say why
-    doubts = verdict.doubts((not (finished or hopeless), verdict.OUT_OF_TIME.message))
+    strays = False if estimator is None else estimator.strays
+    doubts = verdict.doubts((not (finished or hopeless), verdict.OUT_OF_TIME.message), (strays, _PIECES))
     none = call.target.beta.new_zeros(call.target.problems, 0, dtype=torch.float64)
     log_masses = driver.ranks.concatenate(torch.cat([none, *(estimator.rounds if estimator else [])], -1), -1)
-    doubts = verdict.gathered(driver.ranks, doubts + verdict.doubts((bool(estimator) and estimator.strays, _PIECES)))  # type: ignore[union-attr]
+    doubts = verdict.gathered(driver.ranks, doubts)
     backwards = any(driver.ranks.gather(end is not None and end.backwards))
     if not log_masses.numel():
         return none.sum(-1), none.sum(-1) + math.inf, 0, doubts
