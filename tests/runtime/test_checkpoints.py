@@ -1,5 +1,10 @@
+import contextlib
+import errno
+import math
+import os
+import pickle
 import subprocess
-from pathlib import Path
+import zipfile
 
 import devices
 import laws
@@ -7,6 +12,8 @@ import pytest
 import torch
 
 import torchgeowalk as gw
+from torchgeowalk.runtime import checkpoint
+from torchgeowalk.runtime.migration import migrate
 
 S2 = gw.Sphere(3)
 
@@ -15,14 +22,14 @@ def tilted(x):
     return 50 * x[:, 2]
 
 
-# Forked children run each call with a write at every mark, so that kills land inside writes too.
+# Forked children run each call with a write at every step, so that kills land inside writes too.
 KILLER = """
 import os, random, signal, sys, time
 import laws, torch
 import torchgeowalk as gw
 from torchgeowalk.runtime import checkpoint
 
-checkpoint.INTERVAL, checkpoint.SHARE = 0, 0.9
+checkpoint.WRITE_INTERVAL, checkpoint.WRITE_SHARE = 0, 0.9
 space, log_prob = laws.mixture(torch.float32)[:2]
 run = {
     "sample": lambda **more: gw.sample(space, log_prob, ess=20000, seed=0, **more).points,
@@ -65,7 +72,7 @@ def test_ctrl_c_saves_and_the_next_run_does_only_the_rest(tmp_path):
         gw.sample(S2, log_prob, draws=600, checkpoint=path)
     saved = torch.load(path, weights_only=True)
     resumed = gw.sample(S2, log_prob, draws=600, checkpoint=path)
-    assert saved["version"] == 2 and sum(seen[600:]) < resumed.evaluations - 1e5
+    assert saved["version"] == 3 and sum(seen[600:]) < resumed.evaluations - 1e5
     assert torch.equal(resumed.points, gw.sample(S2, tilted, draws=600, seed=saved["seed"]).points)
 
 
@@ -107,11 +114,92 @@ def test_a_damaged_file_is_refused(damage, tmp_path):
     assert path.read_bytes() == damaged
 
 
-def test_a_record_names_only_the_librarys_classes(tmp_path):
-    from torchgeowalk.runtime.records import decode, encode
+def test_a_file_holds_only_plain_data(tmp_path):
+    path, (space, log_prob) = tmp_path / "run.pt", laws.far_modes(torch.float32)[:2]
+    gw.log_normalizer(space, log_prob, walkers=128, stderr=0.1, seed=0, checkpoint=path)
+    with zipfile.ZipFile(path) as archive:
+        structure = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+    assert structure.count(b"torchgeowalk") == 1  # the name of the format
+    saved = torch.load(path, weights_only=True)
+    assert set(saved["phases"]) == {"pilot/128/warm-up", "pilot/128/draws", "estimate"}
 
-    with pytest.raises(ValueError, match="no part"):
-        decode(encode(Path("x"), {}), {}, torch.device("cpu"))
+
+def test_an_old_record_runs_no_code(tmp_path):
+    class Removal:
+        def __reduce__(self):
+            return os.remove, (str(victim),)
+
+    (victim := tmp_path / "notes").touch()
+    structure = torch.frombuffer(bytearray(pickle.dumps(Removal())), dtype=torch.uint8)
+    saved = {"records": {"run": {"structure": structure, "tensors": {}}}, "witness": None}
+    with contextlib.suppress(TypeError):
+        migrate(saved, lambda records: {})
+    assert victim.exists()
+
+
+def test_two_runs_cannot_share_a_file(tmp_path):
+    path, refusals = tmp_path / "run.pt", []
+
+    def log_prob(x):
+        if not refusals:
+            with pytest.raises(ValueError, match="in use by another run") as refusal:
+                gw.sample(S2, tilted, checkpoint=path)
+            refusals.append(refusal)
+        return tilted(x)
+
+    first = gw.sample(S2, log_prob, seed=0, checkpoint=path)
+    assert refusals and torch.equal(first.points, gw.sample(S2, log_prob, seed=0, checkpoint=path).points)
+
+
+def test_a_place_that_cannot_be_written_is_refused_at_once(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="checkpoint=.*cannot be written"):
+        gw.sample(S2, lambda x: 1 / 0, checkpoint=tmp_path / "file" / "run.pt")
+
+
+def test_a_disk_that_fills_loses_nothing(tmp_path, monkeypatch):
+    path = tmp_path / "run.pt"
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def log_prob(x):
+        monkeypatch.setattr(os, "fsync", full)
+        return tilted(x)
+
+    monkeypatch.setattr(checkpoint, "WRITE_INTERVAL", 0)
+    with pytest.warns(UserWarning, match="could not be written") as caught:
+        draws = gw.sample(S2, log_prob, seed=0, checkpoint=path)
+    assert len(caught) == 1 and torch.equal(draws.points, gw.sample(S2, tilted, seed=0).points)
+    assert torch.load(path, weights_only=True)["phases"] == {} and not list(tmp_path.glob("*.partial"))
+
+
+def test_a_users_kernel_resumes(tmp_path):
+    class Mine(gw.kernels.Kernel):
+        def __init__(self, shortening):
+            self.shortening = shortening
+
+        def step(self, target, state, tuning, noise, jit=None):
+            return gw.kernels.GeodesicWalk().step(target, state, {"step": tuning["step"] / self.shortening}, noise)
+
+    def run(kernel):
+        return gw.log_normalizer(S2, lambda x: x[:, 2], kernel=kernel, seed=0, checkpoint=tmp_path / "run.pt")
+
+    first = run(Mine(2))
+    laws.assert_right(first, math.log(4 * math.pi * math.sinh(1)))
+    assert run(Mine(2)).value == first.value
+    with pytest.raises(ValueError, match="its kernel was Mine"):
+        run(Mine(3))
+
+
+def test_gibbs_keeps_its_first_run(tmp_path):
+    def use():
+        law = gw.Gibbs(S2, tilted, seed=0, checkpoint=tmp_path / "run.pt")
+        return law.log_prob(torch.eye(3)), law.sample((5,))
+
+    (density, draws), (again, redrawn) = use(), use()
+    assert abs(density[2] - math.log(50 / (2 * math.pi))) < 0.1
+    assert torch.equal(density, again) and torch.equal(draws, redrawn)
 
 
 def test_a_run_from_another_device_goes_on(tmp_path):
@@ -119,7 +207,7 @@ def test_a_run_from_another_device_goes_on(tmp_path):
     with pytest.warns(gw.ConvergenceWarning):
         gw.sample(S2, tilted, ess=4e5, seed=0, checkpoint=path, max_seconds=0.2)
     saved = torch.load(path, weights_only=True)
-    for record in saved["records"].values():
+    for record in saved["phases"].values():
         record.update(device="xpu", random=torch.zeros(16, dtype=torch.uint8, device="cpu"))
     torch.save(saved, path)
     laws.assert_right(gw.sample(S2, tilted, ess=4e5, seed=0, checkpoint=path).mean(lambda x: x[:, 2]), 0.98)

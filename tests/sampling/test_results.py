@@ -56,11 +56,15 @@ def test_a_result_can_be_saved_whatever_its_functions():
     assert torch.equal(loaded.mean().value, draws.mean().value) and "converged" in repr(loaded)
 
 
+SEARCH = 32 * 1024  # the random points that are screened
+
+
 def test_a_warm_start_is_cheap_and_right():
     first = gw.sample(S2, tilted, seed=0)
     second = gw.sample(S2, lambda x: 60 * x[:, 2], init=first, draws=4, seed=1)
     laws.assert_right(second.mean(lambda x: x[:, 2]), 1 - 1 / 60)
-    assert second.evaluations < first.evaluations / 3
+    # Both search for modes, and only the first tempers and tunes.
+    assert second.evaluations - SEARCH < (first.evaluations - SEARCH) / 3
     far = gw.sample(S2, lambda x: -60 * x[:, 2], init=first, seed=1)
     laws.assert_right(far.mean(lambda x: x[:, 2]), 1 / 60 - 1)
 

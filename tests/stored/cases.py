@@ -1,6 +1,7 @@
 """Runs whose files are kept, one folder for each checkpoint format, so that every later release must open them.
 
-``PYTHONPATH=tests python tests/stored/cases.py`` writes the folder of the present format. Never rewrite an older one.
+``PYTHONPATH=tests:scripts python tests/stored/cases.py`` writes the present format's folder.
+Never rewrite an older one.
 """
 
 import contextlib
@@ -88,13 +89,14 @@ def finished(**more):
 
 def write(folder):
     folder.mkdir()
-    mark = checkpoint.Checkpoint.mark  # no mark is dropped, however short the run
-    checkpoint.Checkpoint.mark = lambda self, name, state, always=False: mark(self, name, state, True)
+    checkpoint.SNAPSHOT_SHARE = math.inf  # no step is passed over, however short the run
     for name, (run, share) in RUNS.items():
         run(whole := Counter())
         with contextlib.suppress(InterruptedError):
             run(Counter(int(share * whole.calls)), checkpoint=folder / f"{name}.pt")
     torch.save(finished(checkpoint=folder / "finished.pt").points, folder / "finished_points.pt")
+    for lock in folder.glob("*.lock"):
+        lock.unlink()
     states = {}
     for name, build in networks.OPTIMIZERS.items():
         model = networks.Network()

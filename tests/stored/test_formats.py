@@ -20,9 +20,15 @@ pytestmark = pytest.mark.parametrize(
 @pytest.mark.parametrize("name", cases.RUNS)
 def test_an_interrupted_run_goes_on(folder, name, tmp_path):
     path, run = shutil.copy(folder / f"{name}.pt", tmp_path), cases.RUNS[name][0]
-    done = max(record["counts"][0] for record in torch.load(path, weights_only=True)["records"].values())
+    saved = torch.load(path, weights_only=True)
+    if saved["version"] < 3:
+        done, probes = max(record["counts"][0] for record in saved["records"].values()), 0
+    else:
+        done = max(phase["evaluations"] for phase in saved["phases"].values())
+        (function,) = saved["fingerprint"]["functions"].values()
+        probes = sum(len(x) for x, _ in function["samples"]) + sum(count for count, _ in function["traces"])
     result, truth = run(counter := cases.Counter(), checkpoint=path)
-    assert done > 100 and counter.points <= result.evaluations - done + 200  # some recognise the problem
+    assert done > 100 and counter.points <= result.evaluations - done + probes + 200  # some recognise the problem
     if isinstance(result, gw.Minimum):
         assert torch.as_tensor(result.converged).all() and (result.value - truth).abs().max() < 1e-5
     else:
@@ -41,6 +47,8 @@ def test_an_optimizer_goes_on(folder, name):
     optimizer = networks.OPTIMIZERS[name](model.parameters(), total_steps=40)
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
-    assert optimizer.temperature == float(saved["optimizer"]["annealing"]["run"]["temperature"])
+    stored = saved["optimizer"]
+    run = stored["annealing"]["run"] if "annealing" in stored else stored["param_groups"][0]["annealing"]["run"]
+    assert optimizer.temperature == float(run["temperature"])
     before = model.loss(networks.batch(0)).item()
     assert networks.train(model, optimizer, [0] * 35) < before and optimizer.run["steps"] == 40

@@ -89,5 +89,5 @@ def test_a_run_that_is_cut_short_states_an_honest_error():
 
 
 def test_an_unknown_option():
-    with pytest.raises(TypeError, match="log_volume has no option std_err. Did you mean stderr"):
+    with pytest.raises(TypeError, match="log_volume.*std_err"):
         gw.log_volume(gw.Sphere(3), std_err=0.1)

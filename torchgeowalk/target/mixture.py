@@ -12,6 +12,11 @@ from torchgeowalk.numerics import HUGE, TINY
 from torchgeowalk.target.motion import tamed
 
 SHRINKAGE, LEAST_SHRINKAGE = 0.8, 1e-9  # towards the diagonal: with too few positions for a full matrix, and otherwise
+MOST_DENSE_DIMS = 2048  # beyond which one factorisation would take seconds, and no run has the draws to fit it
+
+
+def _times(rows: Tensor, root: Tensor) -> Tensor:
+    return rows * root if root.shape[-2] == 1 else rows @ root.mT
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +25,7 @@ class Mixture:
 
     parametrization: Parametrization
     #: ``(problems, k, size)``, lower triangular ``(problems, k, dim, dim)`` and its inverse, and ``(problems, k)``.
+    #: A diagonal root is one row.
     centers: Tensor
     roots: Tensor
     inverse_roots: Tensor
@@ -31,6 +37,9 @@ class Mixture:
         centers = parametrization.center(q)
         offsets = tamed(parametrization.offset(centers, q))
         n, dim = offsets.shape[-2:]
+        if dim > MOST_DENSE_DIMS:
+            scales = (offsets.square().mean(-2, keepdim=True).sqrt() + TINY).unsqueeze(1).to(q.dtype)
+            return Mixture(parametrization, centers, scales, 1 / scales, q.new_zeros(len(q), 1))
         covariance = offsets.mT @ offsets / n
         variances = covariance.diagonal(dim1=-2, dim2=-1)
         lean = LEAST_SHRINKAGE if n > 4 * dim else SHRINKAGE
@@ -60,15 +69,18 @@ class Mixture:
     def log_density(self, q: Tensor) -> Tensor:
         """Against ``dq``, at positions ``(problems, ..., size)``."""
         offsets = self.parametrization.offset(self.centers.unsqueeze(2), q.flatten(1, -2).unsqueeze(1))
-        heights = self.log_weights - self.roots.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        squares = (offsets @ self.inverse_roots.mT).square().sum(-1) + self.parametrization.dim * math.log(2 * math.pi)
+        scales = self.roots[..., 0, :] if self.roots.shape[-2] == 1 else self.roots.diagonal(dim1=-2, dim2=-1)
+        heights = self.log_weights - scales.log().sum(-1)
+        squares = _times(offsets, self.inverse_roots).square().sum(-1) + self.parametrization.dim * math.log(
+            2 * math.pi
+        )
         parts = heights.unsqueeze(-1) - 0.5 * squares - self.parametrization.log_jacobian(offsets)
         return parts.nan_to_num(-HUGE, -HUGE, -HUGE).logsumexp(1).view(q.shape[:-1])
 
     def draw(self, z: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
         """Positions from noise ``(problems, ..., dim)``, and a mask without those that wrapped around."""
         pick = (uniform.flatten(1).unsqueeze(-1) > self.log_weights.exp().cumsum(-1)[:, None, :-1]).sum(-1)
-        offsets = (z.flatten(1, -2).unsqueeze(1) @ self.roots.mT).take_along_dim(pick[:, None, :, None], 1)[:, 0]
+        offsets = _times(z.flatten(1, -2).unsqueeze(1), self.roots).take_along_dim(pick[:, None, :, None], 1)[:, 0]
         q = self.parametrization.move(self.centers.take_along_dim(pick.unsqueeze(-1), 1), offsets)
         direct = (torch.zeros_like(q[..., 0]) + self.parametrization.log_jacobian(offsets)) > -math.inf
         return q.view(*uniform.shape, -1), direct.view(uniform.shape)
