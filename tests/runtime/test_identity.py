@@ -79,7 +79,7 @@ def test_a_warm_start_meets_a_mode_that_rose(wrap):
     log_prob = wrap(lambda x: torch.logaddexp(30 * (x[:, 0] - 1), weight + 30 * (-x[:, 1] - 1)))
     earlier = gw.sample(gw.Sphere(4), log_prob, seed=0)
     weight.zero_()
-    draws = gw.sample(gw.Sphere(4), log_prob, init=earlier, seed=0)
+    draws = gw.sample(gw.Sphere(4), log_prob, init=earlier, seed=1)
     laws.assert_right(draws.mean(lambda x: -x[:, 1] > x[:, 0]), 0.5)
 
 
@@ -91,7 +91,7 @@ def test_a_warm_start_meets_a_spike_that_no_probe_sees():
 
     earlier = gw.sample(S2, log_prob, seed=0)
     weight.zero_()
-    laws.assert_right(gw.sample(S2, log_prob, init=earlier, seed=0).mean(lambda x: x[:, 1] > 0.999), 0.5 + 0.0005 / 2)
+    laws.assert_right(gw.sample(S2, log_prob, init=earlier, seed=1).mean(lambda x: x[:, 1] > 0.999), 0.5 + 0.0005 / 2)
 
 
 @pytest.mark.parametrize("kind", ["oracle", "sublevel"])
@@ -104,7 +104,7 @@ def test_a_warm_start_finds_a_new_piece(kind):
     region = gw.Sublevel(S2, level) if kind == "sublevel" else gw.Region(S2, lambda x: level(x) < 0)
     earlier = gw.sample(region, lambda x: x[:, 0], seed=0)
     lift.zero_()
-    laws.assert_right(gw.sample(region, lambda x: x[:, 0], init=earlier, seed=0).mean(lambda x: x[:, 2] > 0), 0.5)
+    laws.assert_right(gw.sample(region, lambda x: x[:, 0], init=earlier, seed=1).mean(lambda x: x[:, 2] > 0), 0.5)
 
 
 def test_a_warm_start_follows_a_surface_that_moved():
@@ -112,7 +112,7 @@ def test_a_warm_start_follows_a_surface_that_moved():
     circle = gw.LevelSet(lambda x: x.norm(dim=-1) - radius, 2)
     earlier = gw.sample(circle, seed=0)
     radius.fill_(1.2)
-    assert torch.allclose(gw.sample(circle, init=earlier, seed=0).points.norm(dim=-1), radius, atol=1e-4)
+    assert torch.allclose(gw.sample(circle, init=earlier, seed=1).points.norm(dim=-1), radius, atol=1e-4)
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, in_numpy], ids=["torch", "NumPy"])

@@ -132,7 +132,9 @@ def _joined(context: Context, target: Target, peak: Tensor, x: Tensor, energies:
     end = x[:, None].expand(*shares.shape, *target.manifold.shape)
     way = target.manifold.interpolate(peak.expand_as(x)[:, None].expand_as(end), end, shares)
     assert way is not None
-    return smc.evaluate(context, target, way, fallback=end).energy.amax(1) <= energies + RIDGE
+    exists = target.manifold.flatten(way).isfinite().all(-1)  # no path joins two components
+    heights = smc.evaluate(context, target, torch.where(target.manifold.per_point(exists), way, end), end).energy
+    return exists.all(1) & (heights.amax(1) <= energies + RIDGE)
 
 
 @dataclass(frozen=True)
