@@ -79,8 +79,7 @@ def sample(
 
     References:
         Goyal and Shetty (2019), Sampling and optimization on convex sets in Riemannian manifolds of non-negative
-        curvature, https://arxiv.org/abs/1907.10524. Del Moral, Doucet and Jasra (2006), Sequential Monte Carlo
-        samplers.
+        curvature, PMLR 99. Del Moral, Doucet and Jasra (2006), Sequential Monte Carlo samplers.
     """
     options, warm = without_earlier(Options.among(locals()))
     if ess is not None and draws is not None:
