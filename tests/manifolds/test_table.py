@@ -22,9 +22,7 @@ def points(manifold, n=6, dtype=torch.float64):
 @pytest.mark.parametrize("name", TABLE)
 def test_geometry(name, dtype):
     tolerance = 1e-9 if dtype == torch.float64 else None
-    gw.testing.check_manifold(
-        build(name), dtype=dtype, steps=20, tolerance=tolerance, device=torch.get_default_device()
-    )
+    gw.testing.check_manifold(build(name), dtype=dtype, steps=20, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("name", ["sphere", "SO(3)", "SO(4)", "Stiefel(5, 2)", "Grassmann(4, 2)", "SU(3)", "CP2"])

@@ -25,7 +25,8 @@ def first_that_works(attempt: Callable[[torch.dtype, torch.device], Result], lik
             places += [(torch.float32, device), (torch.float64, device)]
     for dtype, device in places:
         try:
-            return attempt(dtype, device)
+            with device:
+                return attempt(dtype, device)
         except (RuntimeError, TypeError) as error:
             errors.append(error)
     raise errors[0]
