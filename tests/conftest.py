@@ -14,6 +14,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs --device cuda, on a card or a stand-in")
     config.addinivalue_line("markers", "card: needs --device cuda on a real card")
+    config.addinivalue_line("markers", "no_standin: uses sparse tensors or streams, which a stand-in lacks")
     config.addinivalue_line("markers", "cpu: concerns the CPU alone, so it is skipped with any other --device")
     device = config.getoption("--device")
     devices.use(device)  # before collection, since test modules make tensors as they are imported
@@ -44,5 +45,7 @@ def pytest_runtest_setup(item):
         pytest.skip("concerns the CPU alone")
     if item.get_closest_marker("cuda") and kind != "cuda":
         pytest.skip("needs --device cuda")
+    if item.get_closest_marker("no_standin") and kind == "cuda" and devices.is_standin():
+        pytest.skip("uses what a stand-in lacks")
     if item.get_closest_marker("card") and (kind != "cuda" or devices.is_standin()):
         pytest.skip("needs --device cuda on a real card")
