@@ -1,4 +1,5 @@
 import collections
+import inspect
 
 import devices
 import pytest
@@ -20,6 +21,15 @@ def pytest_configure(config):
     devices.use(device)  # before collection, since test modules make tensors as they are imported
     if torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError(f"--device {device}: torch {torch.__version__} sees no CUDA device.")
+
+
+@pytest.fixture(autouse=True)
+def approx_reads_devices(monkeypatch):
+    """``pytest.approx`` reads a tensor through NumPy, which refuses one on a device, and it has no public hook."""
+    if torch.get_default_device().type != "cpu":
+        module = inspect.getmodule(pytest.approx)
+        read = module._as_numpy_array
+        monkeypatch.setattr(module, "_as_numpy_array", lambda x: devices.host(x) if torch.is_tensor(x) else read(x))
 
 
 def pytest_report_header(config):
