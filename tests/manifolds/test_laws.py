@@ -177,3 +177,9 @@ def test_geoopts_canonical_stiefel_has_its_own_volume(shape, volume):
     size = gw.log_normalizer(frames, lambda x: 2 * x[:, 0, 0], stderr=0.03, seed=0)
     assert abs(size.value - math.log(volume * math.sinh(2) / 2)) < 4 * size.stderr < 0.3
     assert frames.volume == pytest.approx(volume)
+
+
+def test_a_law_that_float32_cuts_off_is_not_called_converged():
+    """A Wishart law of 1.3 degrees of freedom has an eighth of its mass on matrices that round to singular."""
+    with pytest.warns(gw.ConvergenceWarning, match="float64"):
+        assert not gw.sample(gw.SPD(2), lambda x: 0.65 * x.logdet() - 0.5 * trace(x), seed=0).converged

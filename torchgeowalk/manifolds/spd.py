@@ -138,12 +138,12 @@ class SPD(geoopt.SymmetricPositiveDefinite, Manifold):
         return _resolved(_symmetric(linalg.matmul(root, root.mT))), 0.0
 
     def distortion(self, x: Tensor, error: Tensor) -> Tensor:
-        """Also 1 within two of the walkers' standard deviations of the limits, beyond which their law is cut off."""
+        """Also 1 within three of the walkers' standard deviations of the limits, beyond which their law is cut off."""
         least, largest = _limits(x)
         units = x.diagonal(dim1=-2, dim2=-1).rsqrt()
         lowest = torch.linalg.eigvalsh((x * units.unsqueeze(-1) * units.unsqueeze(-2)).nan_to_num(0, 0, 0))[..., 0]
         room = torch.stack([(lowest / least).clamp_min(1).log(), largest - _log_size(x)])
-        return super().distortion(x, error) + (room < 2 * room.std(-1, correction=0, keepdim=True)).any(0)
+        return super().distortion(x, error) + (room < 3 * room.std(-1, correction=0, keepdim=True)).any(0)
 
     def dist(self, x: Tensor, y: Tensor, keepdim: bool = False) -> Tensor:
         # Its singular values are 2 sinh(log(λ) / 2) for the eigenvalues λ of x⁻¹y, which keeps digits near and far.
