@@ -92,3 +92,14 @@ def test_learnable_sees_into_functions_and_subclasses():
             assert [id(tensor) for tensor in manifold.learnable()] == [id(t)]
     assert [id(tensor) for tensor in gw.from_geoopt(own, (3, 2)).learnable()] == [id(own.weight)]
     assert not any(build(name).learnable() for name in TABLE)
+
+
+@pytest.mark.parametrize("method", ["dist", "inner", "expmap", "logmap"])
+def test_gradients_at_zero_curvature(method):
+    def total(source):
+        return getattr(gw.from_geoopt(source, 2), method)(*points).sum()
+
+    points = torch.tensor([[[0.3, 0.1], [0.0, 0.5]], [[-0.2, 0.4], [0.6, 0.1]]], dtype=DOUBLE)
+    source = geoopt.Stereographic(torch.zeros((), dtype=DOUBLE), learnable=True)
+    low, high = (total(geoopt.Stereographic(torch.tensor(k, dtype=DOUBLE))) for k in (-1e-4, 1e-4))
+    torch.testing.assert_close(torch.autograd.grad(total(source), source.k)[0], (high - low) / 2e-4, atol=1e-6, rtol=0)

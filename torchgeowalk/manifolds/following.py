@@ -137,12 +137,27 @@ def _of_current(name: str) -> Any:
     return property(lambda self: getattr(self.conversion.current(), name))
 
 
+def _through_zero(name: str) -> Any:
+    """Our method, but geoopt's where a learnable curvature is 0: flat space has no derivative in it, and that has."""
+
+    def method(self: "Following", *arguments: Any, **options: Any) -> Tensor:
+        if self.conversion.current().value != 0 or not self.conversion.number().requires_grad:
+            return getattr(Isometric, name)(self, *arguments, **options)
+        theirs = getattr(self.conversion.source, name)
+        if name != "inner":
+            return theirs(*arguments, **options)
+        return self._kept(theirs(*arguments, keepdim=True).squeeze(-1), options.get("keepdim", False))
+
+    return method
+
+
 class Following(Isometric):
     """The manifold at whatever value the number has now. Its methods are differentiable in that number."""
 
     label, coordinates, scale, log_scale = map(_of_current, ("label", "coordinates", "scale", "log_scale"))
     log_volume, curvature, antipodal = map(_of_current, ("log_volume", "curvature", "antipodal"))
     longest_step, reach, injectivity_radius = map(_of_current, ("longest_step", "reach", "injectivity_radius"))
+    dist, inner, expmap, logmap, transp = map(_through_zero, ("dist", "inner", "expmap", "logmap", "transp"))
 
     def __init__(self, conversion: Conversion) -> None:
         Manifold.__init__(self)
