@@ -51,7 +51,7 @@ def messages(found: Sequence[Doubt], batch: int | None) -> tuple[str, ...]:
         failed = (~converged([doubt], batch)).nonzero().flatten().tolist() if batch else []
         return f"In {len(failed)} of {batch} problems, the first being {failed[0]}: " if failed else ""
 
-    return tuple(label(doubt) + doubt.message for doubt in found)
+    return tuple(dict.fromkeys(label(doubt) + doubt.message for doubt in found))
 
 
 def warn(reasons: Sequence[str]) -> None:

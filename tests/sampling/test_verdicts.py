@@ -68,6 +68,11 @@ def test_a_function_that_is_coarser_than_its_run(space, log_prob, dtype):
         gw.sample(space, log_prob, dtype=dtype, walkers=128, seed=0)
 
 
+def test_a_tail_that_runs_into_the_limits_of_the_dtype():
+    with pytest.warns(gw.ConvergenceWarning, match="precision"):
+        gw.sample(gw.SPD(2), lambda x: 0.8 * x.logdet() - 0.5 * laws.trace(x), seed=0)
+
+
 def test_a_single_precision_function_that_is_fine_enough():
     draws = gw.sample(S2, lambda x: 50 * x[:, 2].float(), dtype=torch.float64, seed=0)
     laws.assert_right(draws.mean(lambda x: x[:, 2]), 0.98)

@@ -15,7 +15,7 @@ from torchgeowalk.sampling.assembly import from_chains, from_exact_draws
 from torchgeowalk.sampling.chains import FEWEST_DRAWS, Chains
 from torchgeowalk.sampling.results import Samples
 from torchgeowalk.sampling.warm_start import warm_start
-from torchgeowalk.sampling.warm_up import WarmingUp, WarmUp
+from torchgeowalk.sampling.warm_up import WarmingUp, WarmUp, imprecision
 from torchgeowalk.smc import ISLANDS
 from torchgeowalk.smc.adaptation import patience
 from torchgeowalk.smc.initialization import any_points
@@ -70,6 +70,9 @@ def run(call: Call, request: Request) -> Samples:
     except Stop:
         chains = attempts.salvage()
     doubts = chains.doubts()
+    if chains.steps:  # the walkers may have filled a tail since warm-up judged the precision
+        with call.driver.no_deadline():
+            doubts += imprecision(call.driver, chains.population)
     if not attempts.finished and (doubts or chains.count < (request.draws or FEWEST_DRAWS)):
         doubts.insert(0, OUT_OF_TIME)
     if more := max(ranks.gather(chains.count)) - chains.count:

@@ -14,7 +14,7 @@ from torchgeowalk.sampling.warm_up import WarmUp, heights
 from torchgeowalk.smc import Population
 from torchgeowalk.smc.adaptation import adaptive_step, burn_in
 from torchgeowalk.smc.initialization import hot_target
-from torchgeowalk.smc.probes import DISTORTING_NOISE, is_even, rounding_noise
+from torchgeowalk.smc.probes import is_even
 from torchgeowalk.smc.rejection import select
 from torchgeowalk.smc.selection import first_kernel, select_parametrization
 from torchgeowalk.target import Target
@@ -43,8 +43,6 @@ def warm_start(
     if target.region is not None:  # no weight can tell of room that the region has gained
         burn_in(context, population, 2)
     if _has_new_mass(context, population, earlier, ess):
-        return None
-    if (rounding_noise(context, population.target, population.state.point) > DISTORTING_NOISE).any():
         return None
     smc.move(context, population, earlier.thin, compile=False)
     return replace(earlier, population=population)

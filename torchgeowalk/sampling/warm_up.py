@@ -113,8 +113,10 @@ class WarmingUp:
         """One step towards the target, which gives separate modes their true weights."""
         context, population = self.context, self.population
         self.stages += 1
-        exhausted = self.stages >= MOST_STAGES or context.evaluations > self.limit
-        if exhausted or (self.stages % PRECISION_INTERVAL == 0 and self._rounding_noise().min() > 0.5):
+        if self.stages >= MOST_STAGES or context.evaluations > self.limit:
+            return self._give_up_tempering()
+        due = self.stages % PRECISION_INTERVAL == 0
+        if due and rounding_noise(context, population.target, population.state.point).min() > 0.5:
             return self._give_up_tempering()
         select_parametrization(context, population)
         tempering_step(context, population, paths.adaptive_tempering())
@@ -137,23 +139,14 @@ class WarmingUp:
         """Burn in at the target, unless there are doubts that no sampler could remove."""
         context, population = self.context, self.population
         population.weighted &= self.walkers >= WEIGHING_WALKERS or self._is_uniform
-        self.doubts = self._imprecision() + flat_direction(context, population)
+        self.doubts = imprecision(context, population) + flat_direction(context, population)
         if not self.doubts or self.target.batch:  # the other problems of a batch go on regardless
             select_parametrization(context, population)
             self.mixed = burn_in(context, population, 2 if population.weighted else LONG_BURN_IN)
             if not (population.weighted or self.doubts):  # the walkers may since have gone where precision is worse
-                self.doubts = self._imprecision()
+                self.doubts = imprecision(context, population)
             self.doubts = self.doubts + improper(context, population)
         return "done" if self.doubts and not self.target.batch else "find_modes"
-
-    def _rounding_noise(self) -> Tensor:
-        return rounding_noise(self.context, self.population.target, self.population.state.point)
-
-    def _imprecision(self) -> list[Doubt]:
-        dtype = self.target.beta.dtype
-        remedy = "Use dtype=torch.float64." if dtype == torch.float32 else "Compute log_prob in float64, or rescale it."
-        message = f"The precision is too coarse for this target in {dtype}: rounding distorts it. {remedy}"
-        return verdict.doubts((self._rounding_noise() > DISTORTING_NOISE, message))
 
     def find_modes(self) -> str:
         if not (isinstance(self.kernel, GeodesicWalk) and self.kernel.shaped is False):  # the paper's runs as written
@@ -197,6 +190,15 @@ class WarmingUp:
             found = exact_draws(self.context, law.but(function=None), count, 4 * count)
             points.append(found.spread(found.least))
         return torch.cat(points, 1)[:, None]
+
+
+def imprecision(context: Context, population: Population) -> list[Doubt]:
+    """A doubt if rounding distorts the target where the walkers now are."""
+    dtype = population.target.beta.dtype
+    remedy = "Use dtype=torch.float64." if dtype == torch.float32 else "Compute log_prob in float64, or rescale it."
+    message = f"The precision is too coarse for this target in {dtype}: rounding distorts it. {remedy}"
+    noise = rounding_noise(context, population.target, population.state.point)
+    return verdict.doubts((noise > DISTORTING_NOISE, message))
 
 
 def heights(context: Context, population: Population, x: Tensor) -> Tensor:
