@@ -182,6 +182,18 @@ def across_the_seam():
     return region, lambda t: t.log().sum(), [0.5, 0.7, 1.0, 2.0]
 
 
+def up_to_a_seam():
+    """An angle in ``[-π, t]``, whose level jumps at the lower end."""
+    return lambda t: gw.Polytope(gw.Torus(2), [[1, 0]], t), lambda t: (math.pi + t).log().sum(), [-1.0]
+
+
+def lune_by_longitude():
+    def region(t):
+        return gw.Sublevel(gw.Sphere(3), lambda x: torch.atan2(x[:, 1], x[:, 0]), t)
+
+    return region, lambda t: (math.pi + t).log().sum(), [-1.0]
+
+
 REGIONS = {
     "box in 30": lambda: box(30),
     "box in mixed units": lambda: box(4, torch.tensor([1e-4, 1, 1e2, 1e4])),
@@ -211,6 +223,8 @@ REGIONS = {
     "small rotations": small_rotations,
     "hyperbolic disc": hyperbolic_disc,
     "across the seam": across_the_seam,
+    "up to a seam": up_to_a_seam,
+    "lune by longitude": lune_by_longitude,
 }
 
 

@@ -115,6 +115,15 @@ def test_what_is_continuous_or_fixed_is_differentiated(name):
     )
 
 
+@pytest.mark.parametrize("name", ["abs", "kink by sign"])
+def test_a_moving_kink_has_no_second_derivative(name):
+    t, draws = leaf(0.5), gw.sample(LINE, lambda x: -(x[:, 0] ** 2), seed=0)
+    size = gw.log_normalizer(LINE, gaussian(SOUND[name], t), seed=0)
+    for result in (size, draws.mean(lambda x: SOUND[name](x[:, 0], t))):
+        with pytest.raises(ValueError, match="first derivatives"):
+            torch.autograd.grad(result.value, t, create_graph=True)
+
+
 def test_a_kink_far_from_the_origin_is_no_jump():
     t = leaf(0.0)
     draws = gw.sample(LINE, lambda x: huber(x[:, 0] - 1e4 - t, 1.0), ess=40_000, seed=0)
@@ -146,6 +155,12 @@ def test_a_wall_without_a_derivative(name):
     t, (region, match) = leaf(1.0), REGIONS[name]
     assert_refused(gw.sample(region(t), seed=0).mean().value, t, match)
     assert_refused(gw.anneal(region(t), lambda x: -t * x[:, 0], seed=0).value, t, f"{match}|no gradient here")
+
+
+def test_a_level_too_steep_to_resolve_is_not_taken_for_a_fixed_jump():
+    t = leaf(1.0)
+    disc = gw.Sublevel(PLANE, lambda x: (1e9 * (x.norm(dim=-1) - t)).clamp(-1, 1))
+    assert_refused(gw.sample(disc, seed=0).mean().value, t, "slope")
 
 
 def test_an_oracle_with_a_detached_tensor_is_fixed():

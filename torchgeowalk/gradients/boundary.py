@@ -154,8 +154,11 @@ class _Search:
 class _Exits(NamedTuple):
     """Lines that left the region. Where problems have unequal numbers of them, padding has no weight."""
 
-    #: The positions of the draw, and just inside and outside the boundary; and the point just inside.
     home: Tensor
+    direction: Tensor
+    #: The times just inside and outside the boundary, the positions then, and the point inside.
+    before: Tensor
+    after: Tensor
     inner: Tensor
     outer: Tensor
     points: Tensor
@@ -193,14 +196,14 @@ def _weigh(lines: Lines, q: Tensor, z: Tensor, inner: Tensor, outer: Tensor, spa
         return lines.glide(q, time.unsqueeze(-1) * z)
 
     left = outer < math.inf
-    edge, beyond = at(inner * left), at(torch.where(left, outer + _TOLERANCE, 0))
+    before, after = inner * left, torch.where(left, outer + _TOLERANCE, 0)
     for margin in _MARGINS:
-        early, late = (lines.admitted(end, q)[1].isfinite().unsqueeze(-1) for end in (edge, beyond))
-        late = late & left.unsqueeze(-1)
-        if early.all() and not late.any():
+        early, late = (lines.admitted(at(time), q)[1].isfinite() for time in (before, after))
+        if early.all() and not (late & left).any():
             break
-        edge = torch.where(early, edge, at((inner - margin).clamp_min(0)))
-        beyond = torch.where(late, at(torch.where(left, outer + margin, 0)), beyond)
+        before = torch.where(early, before, (inner - margin).clamp_min(0))
+        after = torch.where(late & left, outer + margin, after)
+    edge = at(before)
     points, log_volume = lines.admitted(edge, q)
     density, change = torch.ones_like(span), torch.zeros_like(span)
     if lines.target.function is not None or log_volume.nan_to_num(0, 0, 0).any():
@@ -213,7 +216,7 @@ def _weigh(lines: Lines, q: Tensor, z: Tensor, inner: Tensor, outer: Tensor, spa
         change = (density - deeper).abs()
     # A standard normal velocity crosses a wall of unit slope at the mean speed sqrt(2 / π).
     weight = torch.where(left, density / (span * math.sqrt(2 / math.pi)), 0)
-    return _Exits(q, edge, beyond, points, weight, density.clamp_min(1), change)
+    return _Exits(q, z, before, after, edge, at(after), points, weight, density.clamp_min(1), change)
 
 
 @torch.no_grad()
@@ -236,10 +239,11 @@ def _walls_met(lines: Lines, outer: Tensor, moving: list[Region]) -> list[tuple[
 
 @torch.no_grad()
 def _linearize(lines: Lines, part: Region, walls: Tensor, exits: _Exits) -> tuple[Tensor, Function, Tensor]:
-    """Points at which to differentiate the level of the walls met, that level, and its slope, or 0 if it has none.
+    """Points at which to differentiate the level of the walls met, that level, and its slope.
 
     The slope is sought outside first, where a hinge has one; then inside, for a level that is NaN outside; and then
-    by finite differences, for a level that autograd cannot follow.
+    by finite differences, for a level that autograd cannot follow. It is 0 if there is none, and infinite at a jump
+    whose place is fixed, such as the seam of an angle.
     """
 
     def level(x: Tensor) -> Tensor:
@@ -258,7 +262,22 @@ def _linearize(lines: Lines, part: Region, walls: Tensor, exits: _Exits) -> tupl
         chosen, slope = torch.where(usable.unsqueeze(-1), q, chosen), torch.where(usable, size, slope)
         if ((wanted & (slope == 0)).sum(1) <= _UNUSABLE / 2 * wanted.sum(1)).all():
             break
+    else:
+        if not trace.switches:
+            slope = slope.masked_fill((slope == 0) & _at_switches(lines, level, exits), math.inf)
     return lines.lower(chosen)[0], level, slope
+
+
+def _at_switches(lines: Lines, level: Function, exits: _Exits) -> Tensor:
+    """Which lines would have stayed inside if no discontinuous operation on the position had changed its result."""
+    home, inside = exits.home.detach().requires_grad_(), Trace()
+
+    def level_at(time: Tensor) -> Tensor:
+        return level(lines.lower(lines.glide(home, time.unsqueeze(-1) * exits.direction))[0])
+
+    inside.run(lambda: level_at(exits.before))
+    frozen = Trace(replay=inside.switches).run(lambda: level_at(exits.after))
+    return (level(lines.lower(exits.outer)[0]) > 0) & ~(frozen > 0)
 
 
 def _differences(lines: Lines, function: Function, q: Tensor) -> tuple[Tensor, Tensor]:

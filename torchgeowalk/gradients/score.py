@@ -2,12 +2,13 @@
 
 import functools
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchgeowalk.functions import Function
-from torchgeowalk.gradients.attach import ESCAPED, dependence, refusal, zeroed
+from torchgeowalk.gradients.attach import ESCAPED, dependence, first_order, refusal, zeroed
 from torchgeowalk.gradients.boundary import Flux, NoDerivative, fluxes
 from torchgeowalk.gradients.jumps import has_moving_jump
 from torchgeowalk.gradients.lines import Lines
@@ -32,6 +33,15 @@ _JUMP = (
     "the jump with a sigmoid, or measure each side as a gw.Sublevel, or to hold the edge fixed, detach the tensor."
 )
 _STALE = "{} has changed since these draws were made, so they give no gradient. Sample again."
+_KINK = "a function with a kink that moves with its parameters"
+
+
+class _Findings(NamedTuple):
+    """What a function depends on, and what stands in the way of differentiating its integral."""
+
+    sources: tuple[Tensor, ...] = ()
+    obstacle: str | None = None
+    kinked: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,14 +89,14 @@ class Score:
     def reweighting(self, points: Tensor, log_prob: Tensor, f: Function) -> "Reweighting":
         """What gives gradients to the mean of ``f``, a function of points ``(problems, ..., *shape)``."""
         scores, boundary = self._terms(points, log_prob)
-        weights = obstacle = None
+        if not torch.is_grad_enabled():
+            return Reweighting(f)
+        weights, found = None, self._examine("f", f, self._live(), points)
         if scores is not None:
             scores = scores.double()
             weights = (scores - log_mean_weight(scores).view(-1, 1, 1)).exp()
-        if torch.is_grad_enabled():
-            reason, sources = self._examine("f", f, self._live(), points)
-            obstacle = refusal(self.target.beta, reason, sources) if reason else None
-        return Reweighting(f, weights, boundary, obstacle)
+        obstacle = refusal(self.target.beta, found.obstacle, found.sources) if found.obstacle else None
+        return Reweighting(f, weights, boundary, obstacle, found.kinked)
 
     def _live(self) -> Target:
         return replace(self.target, region=self.region and self.region.renewed(self.target.batch))
@@ -97,18 +107,16 @@ class Score:
     def _lines(self, target: Target, points: Tensor) -> tuple[Lines, Tensor]:
         return Lines.through(target, points.flatten(1, 2).to(target.beta.device))
 
-    def _examine(
-        self, name: str, function: Function, target: Target, points: Tensor
-    ) -> tuple[str | None, list[Tensor]]:
-        """Why autograd's gradient of the function's integral would be wrong, if it would, and what it depends on."""
+    def _examine(self, name: str, function: Function, target: Target, points: Tensor) -> _Findings:
         x = self._probe(points)
         with full_precision(x.device):
             values, trace, escapes = traced(lambda: function(x))
+            sources = tuple(trace.sources)
             if escapes:
-                return ESCAPED.format(name), trace.sources
+                return _Findings(sources, ESCAPED.format(name))
             if trace.switches and (not values.requires_grad or has_moving_jump(function, *self._lines(target, points))):
-                return _JUMP.format(name), trace.sources
-        return None, trace.sources if values.requires_grad else []
+                return _Findings(sources, _JUMP.format(name))
+        return _Findings(sources, kinked=trace.is_kinked(x.shape[1])) if values.requires_grad else _Findings()
 
     def _terms(self, points: Tensor, log_prob: Tensor) -> tuple[Tensor | None, list[Flux]]:
         """The density's scores, and the boundary's flux; or else scores whose backward raises."""
@@ -116,22 +124,22 @@ class Score:
             return None, []
         target, device = self._live(), self.target.beta.device
         space = dependence(target.manifold, target.region, self._probe(points))
-        obstacle, sources = None, list[Tensor]()
-        if target.function is not None:
-            obstacle, sources = self._examine("log_prob", target.values, target, points)
-        if not (sources or space.sources):
+        density = _Findings() if target.function is None else self._examine("log_prob", target.values, target, points)
+        if not (density.sources or space.sources):
             return None, []
         log_prob = log_prob.to(device)
         try:
-            if reason := space.obstacle or (_CLIFF if sources and self.cliff else obstacle):
+            if reason := space.obstacle or (_CLIFF if density.sources and self.cliff else density.obstacle):
                 raise NoDerivative(reason)
             with full_precision(device):
                 values = None if target.function is None else target.values(points.to(device))
                 self._check_fresh(target, values, log_prob)
                 boundary = fluxes(*self._lines(target, points), space.moving, self.cliff) if space.moving else []
         except NoDerivative as error:
-            return refusal(log_prob, str(error), sources + space.sources).expand_as(log_prob), []
-        return zeroed(values).to(log_prob.dtype) if values is not None and sources else None, boundary
+            return refusal(log_prob, str(error), [*density.sources, *space.sources]).expand_as(log_prob), []
+        if values is None or not density.sources:
+            return None, boundary
+        return (first_order(values, _KINK) if density.kinked else zeroed(values)).to(log_prob.dtype), boundary
 
     @torch.no_grad()
     def _check_fresh(self, target: Target, values: Tensor | None, log_prob: Tensor) -> None:
@@ -158,6 +166,7 @@ class Reweighting:
     weights: Tensor | None = None
     boundary: list[Flux] = field(default_factory=list)
     obstacle: Tensor | None = None
+    kinked: bool = False
 
     def weigh(self, values: Tensor, walkers: slice) -> Tensor:
         """``f`` at the draws of some walkers, ``(problems, walkers, draws, ...)``, ready to be averaged."""
@@ -170,6 +179,8 @@ class Reweighting:
             with torch.no_grad():
                 excess = (self.f(flux.points).to(center.dtype) - center).nan_to_num(0, 0, 0)
             mean = mean + (excess * _against(flux.weights, excess)).sum(1)
+        if self.kinked:
+            mean = torch.where(mean.isfinite(), mean.detach() + first_order(mean, _KINK), mean)
         return mean if self.obstacle is None else mean + self.obstacle
 
 

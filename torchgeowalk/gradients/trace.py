@@ -24,6 +24,11 @@ JUMPING = {
     *("floor", "ceil", "round", "trunc", "fix", "frac", "remainder", "fmod", "mod", "rmod", "imod"),
     *("floor_divide", "floordiv", "rfloordiv", "ifloordiv"),
 }
+#: Continuous, with a slope that jumps.
+KINKED = {
+    *("abs", "absolute", "relu", "relu6", "leaky_relu", "prelu", "hardtanh", "l1_loss"),
+    *("clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum", "max", "min", "amax", "amin"),
+}
 #: These read only the shape, dtype or device of their arguments after the first.
 _FORMATTING = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _NUDGE = 0.25  # added to an escaped value, both absolutely and relatively, to see whether anything depends on it
@@ -52,6 +57,8 @@ class Trace(TorchFunctionMode):
         self.sources: list[Tensor] = []
         self.switches: list[Tensor] = []
         self.operations: set[str] = set()
+        #: The most values that one operation with a kink made from them.
+        self.kinks = 0
         #: Whether anything escaped, and whether it did so with gradients on. They are off in the ``forward`` of an
         #: ``autograd.Function``, which supplies its own derivative.
         self.escaped = self.lost = False
@@ -63,6 +70,14 @@ class Trace(TorchFunctionMode):
             result = compute()
         self._origin(result)
         return result
+
+    def is_kinked(self, points: int) -> bool:
+        """Whether a kink that moves with the sources may lie among so many points, as opposed to in a source alone."""
+        try:
+            switches = [switch.flatten() for switch in self.switches if switch.numel() >= points]
+            return self.kinks >= points or any(bool((switch != switch[0]).any()) for switch in switches)
+        except RuntimeError:  # they were made under vmap, and cannot be read outside it
+            return True
 
     def _origin(self, tensor: Tensor) -> _Origin:
         if tensor.requires_grad and tensor not in self._origins:
@@ -84,6 +99,8 @@ class Trace(TorchFunctionMode):
             for output in _tensors(result):
                 if jumps or not _continuous(output):
                     self._switch(output)
+                elif name in KINKED:
+                    self.kinks = max(self.kinks, output.numel())
         for output in _tensors(args[0] if name == "setitem" else result):
             kept = min(origin, _Origin.DETACHED) if name in DETACHING else origin
             self._origins[output] = kept if _continuous(output) else _Origin.FIXED

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import verdict
-from torchgeowalk.gradients.trace import JUMPING, TO_PYTHON
+from torchgeowalk.gradients.trace import JUMPING, KINKED, TO_PYTHON
 
 _HANDFUL = 10  # independent draws; the scatter of so few is too often far below the true error
 _RARE = 0.02  # a larger share of the draws is no rare event, however short the run
@@ -15,10 +15,10 @@ _ROUNDING = 16  # units in the last place
 #: Operations that can be constant over all the draws, and not elsewhere.
 _FLAT = {
     *JUMPING,
+    *KINKED - {"abs", "absolute"},
     *TO_PYTHON,
     *("gt", "ge", "lt", "le", "eq", "ne", "greater", "greater_equal", "less", "less_equal", "isclose"),
     *("int", "long", "bool", "argmax", "argmin", "bucketize", "searchsorted"),
-    *("relu", "clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "maximum", "minimum", "max", "min"),
     *("exp", "sigmoid", "tanh", "softplus", "softmax", "erf", "erfc", "special_ndtr"),
 }
 
