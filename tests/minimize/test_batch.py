@@ -1,3 +1,6 @@
+import math
+
+import devices
 import pytest
 import torch
 
@@ -71,3 +74,36 @@ def test_an_earlier_result_is_a_warm_start(batch):
     with pytest.warns(gw.ConvergenceWarning):
         again = gw.anneal(ROTATIONS, objective, batch=batch, init=earlier, max_evaluations=2)
     assert torch.allclose(again.value, earlier.value, rtol=1e-12, atol=0)
+
+
+def test_a_batch_has_runners_up():
+    depths = torch.tensor([[4.0, 3.5, 3.0], [1.0, 2.0, 2.0]], dtype=DOUBLE)
+    best = gw.anneal(gw.Sphere(3), lambda x: -(x**4 * depths[:, None]).sum(-1), batch=2, dtype=DOUBLE, seed=0)
+    values = torch.stack([best.value] + [other.value for other in best.runners_up], 1)
+    assert torch.allclose(values, -values.new_tensor([[4, 3.5, 3], [2, 1, -math.inf]]))
+    assert best.runners_up[0].point.abs().argmax(-1).tolist() == [1, 0] and best.runners_up[1].islands[1] == 0
+    assert best.converged.device == best.agreeing.device == best.value.device
+
+
+def test_a_batch_hops():
+    """Each of 8 angles has five wells, so that a descent from a fresh start all but never finds the lowest."""
+    shifts = devices.randn(3, 1, 8, seed=0, dtype=DOUBLE)
+
+    def wells(x):
+        return (2 - 0.5 * (x - shifts).cos() - 1.5 * (5 * (x - shifts)).cos()).sum(-1)
+
+    best = gw.anneal(gw.Torus(8), wells, batch=3, stop_below=1e-9, max_evaluations=60_000, dtype=DOUBLE, seed=0)
+    assert best.reason == "stop_below"
+
+
+def test_a_batch_averages_each_problems_own_noise():
+    generator, noise = devices.generator(0), torch.tensor([[0.1], [0.01], [0.0]])
+
+    def objective(x):
+        return -x[..., 0] + noise * torch.randn(x.shape[:2], generator=generator)
+
+    best = gw.anneal(gw.Sphere(3), objective, batch=3, seed=0)
+    truth = -best.point[:, 0]
+    assert best.converged.all() and (truth + 1 <= 0.3 * noise[:, 0] + 1e-6).all()
+    assert ((best.value - truth).abs() <= 5 * best.stderr + 1e-7).all()
+    assert torch.allclose(best.stderr.float(), noise[:, 0] / 16, rtol=0.5, atol=1e-7)  # a mean of 256

@@ -1,6 +1,7 @@
 """Objectives and budgets that break other minimisers."""
 
 import math
+import time
 
 import numpy
 import pytest
@@ -289,3 +290,39 @@ def test_rare_wells_in_a_plateau_are_not_vouched_for():
     wells = gw.Sphere(4).random(30, 4, seed=0).as_subclass(torch.Tensor)
     with pytest.warns(gw.ConvergenceWarning, match="flat over most"):
         gw.anneal(gw.Sphere(4), lambda x: (x[:, None] - wells).square().sum(-1).clamp_max(0.002).sum(-1), seed=0)
+
+
+@pytest.mark.parametrize("mode", [*MODES.values(), {"batch": 2}], ids=[*MODES, "batch"])
+@pytest.mark.parametrize("kind", ["sphere", "cap"])
+def test_max_seconds_holds_in_many_dimensions(mode, kind):
+    sphere, weights = gw.Sphere(20_000), torch.linspace(0, 1, 20_000)
+    space = sphere if kind == "sphere" else gw.Sublevel(sphere, lambda x: 0.1 - x[..., 0])
+    start, init = time.process_time(), None if kind == "sphere" else torch.eye(1, 20_000)[0]
+    with pytest.warns(gw.ConvergenceWarning, match="max_seconds"):
+        best = gw.anneal(space, lambda x: x.square() @ weights, init=init, max_seconds=0.3, seed=0, **mode)
+    assert time.process_time() - start < 3 * torch.get_num_threads() and best.value.isfinite().all()
+
+
+@pytest.mark.parametrize("gradient", ["auto", False])
+def test_minus_infinity_is_no_minimum(gradient):
+    with pytest.warns(gw.ConvergenceWarning, match="no lower bound"):
+        best = gw.anneal(SPHERE, lambda x: (0.9 - x[:, 0]).clamp_min(0).log(), gradient=gradient, seed=0)
+    assert best.value == -math.inf and best.evaluations < 20_000
+
+
+def test_one_walker_still_finds_agreement():
+    assert gw.anneal(SPHERE, bumpy, walkers=1, seed=0).value == pytest.approx(-1.3)
+
+
+def test_islands_that_share_a_wrong_coordinate_are_not_believed():
+    """On Rastrigin's function, three islands often agree on a minimum that is one coordinate away from the lowest."""
+    for seed in (9, 15):  # on which they do
+        best = gw.anneal(gw.Euclidean(5), lambda x: (x * x - 10 * (2 * math.pi * x).cos() + 10).sum(-1), seed=seed)
+        assert best.value < 1e-3
+
+
+def test_descents_that_jam_at_a_kink_of_the_wall():
+    cube = gw.Sublevel(gw.Euclidean(6), lambda x: x.abs().amax(-1) - 1)
+    slopes = torch.arange(1, 7, dtype=torch.float64)
+    best = gw.anneal(cube, lambda x: x @ slopes, dtype=torch.float64, seed=0)
+    assert abs(best.value + 21) < 1e-6 and best.agreeing <= best.islands

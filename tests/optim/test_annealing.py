@@ -207,3 +207,63 @@ def test_several_clouds_resume_bit_for_bit_through_reheats_and_refinement():
         saved = optimizer.state_dict()
     counts = [slot["rounds"] for slot in optimizer.run["memory"]["restarts"]["slots"]]
     assert torch.equal(whole, parts) and len(counts) == 2 and sum(counts) > 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("mixed", [False, True])
+def test_it_reaches_the_other_component_of_the_orthogonal_group(mixed, seed):
+    x, shift = geoopt.ManifoldParameter(torch.eye(3), manifold=geoopt.Stiefel()), torch.nn.Parameter(torch.ones(1))
+    goal = torch.tensor([1.0, 1, -1]).diag()
+
+    def closure():
+        return (x - goal).square().sum() + (shift - 1).square().sum()
+
+    optimizer = Annealing([x, shift] if mixed else [x], vectorize=True, seed=seed)
+    assert any(optimizer.step(closure) < 1e-3 for _ in range(1500))  # no rotation is below 4
+
+
+def test_the_papers_schedule_is_algorithm_3_on_the_papers_walk():
+    """Every walker is a Markov chain of its own, whose proposals are Gaussian geodesics of the given step."""
+    chains = []
+
+    class Keeper(gw.kernels.GeodesicWalk):
+        def step(self, target, state, *arguments):
+            moved, info = super().step(target, state, *arguments)
+            chains.append((state.point.flatten(0, 2), moved.point.flatten(0, 2), 1 / target.beta.item()))
+            return moved, info
+
+    x, scored = on(gw.Sphere(3)), []
+    schedule = gw.schedules.GoyalShetty(0.6, 0.5, start=1.0, steps=12)  # ends at 0.1
+    optimizer = Annealing([x], walkers=300, schedule=schedule, kernel=Keeper(0.4), seed=0)
+    for _ in range(4):
+        optimizer.step(lambda: scored.append(x.detach().clone()) or -x[2].item())
+    before, after, temperatures = zip(*chains, strict=True)
+    assert temperatures[::12] == pytest.approx([1, 1 - 0.5**0.5, 0.1, 0.1])
+    assert torch.equal(torch.stack(before[1:]), torch.stack(after[:-1]))  # none is ever resampled
+    # The squared length of a proposal is 0.4² χ², with two degrees of freedom.
+    lengths = gw.Sphere(3).dist(torch.stack(before[-12:]), torch.stack(scored[-3600:]).view(12, 300, 3))
+    assert lengths.square().mean().item() == pytest.approx(0.32, abs=4 * 0.32 / 60)
+    assert after[-1][:, 2].mean().item() == pytest.approx(0.9, abs=4 * 0.1 / 300**0.5)  # the Gibbs law
+
+
+@pytest.mark.parametrize(("schedule", "steps"), [(None, 10), (gw.schedules.Geometric(1.0, 0.85), 60)])
+@pytest.mark.parametrize("kernel", [gw.kernels.GeodesicWalk(shaped=True), gw.kernels.Slice()], ids=["shaped", "slice"])
+def test_a_kernel_means_population_annealing(kernel, schedule, steps):
+    x = on(gw.Sphere(3))
+    losses = minimise([x], lambda: -x[0], steps, kernel=kernel, schedule=schedule, walkers=32, vectorize=True)
+    assert losses[-1] < -0.999
+
+
+def test_a_kernels_moves_follow_each_groups_rate():
+    fast, slow, seen = plain(1.0), plain(1.0), []
+    options = {"schedule": gw.schedules.Geometric(1.0, 1.0), "kernel": gw.kernels.GeodesicWalk(0.5), "walkers": 400}
+    optimizer = Annealing([{"params": [fast]}, {"params": [slow], "lr": 0.01}], seed=0, **options)
+    optimizer.step(lambda: seen.append(torch.cat([fast, slow]).data) or fast.square().sum())
+    assert torch.stack(seen[-400:]).std(0).tolist() == pytest.approx([0.5, 0.005], rel=4 / 800**0.5)
+
+
+def test_a_kernel_that_needs_gradients_is_refused():
+    with pytest.raises(ValueError, match="needs gradients"):
+        Annealing([plain(1.0)], kernel=gw.kernels.Hamiltonian())
+    with pytest.raises(TypeError, match="kernel must be an instance"):
+        Annealing([plain(1.0)], kernel=gw.kernels.GeodesicWalk)

@@ -23,6 +23,11 @@ class Minima(NamedTuple):
     #: ``(problems,)``: how many independent starts these came from that were not counted before.
     islands: Tensor
 
+    def only(self, problems: Tensor) -> "Minima":
+        """Those of the problems in this mask."""
+        values = self.values.masked_fill(~problems[:, None], math.inf)
+        return self._replace(values=values, islands=self.islands * problems)
+
 
 class Archive:
     """Entries ``(problems, k)`` in order of value, each with the ``count`` of islands that ended there."""
@@ -46,11 +51,22 @@ class Archive:
         self.islands = self.islands + minima.islands
         self.stranded = self.stranded + (counted & (minima.values >= (plateau - self.tolerance)[:, None])).sum(-1)
 
+    def withdraw(self, values: Tensor) -> None:
+        """Forget one entry with each of the values ``(problems, k)``, since its island is about to be added lower."""
+        known = self.entries["values"].contiguous()
+        among_equals = torch.arange(known.shape[1], device=known.device) - torch.searchsorted(known, known)
+        gone = among_equals < (known[:, :, None] == values[:, None]).sum(-1)
+        self.entries = self.entries | {"values": known.masked_fill(gone & (self.entries["count"] == 1), math.inf)}
+        self._sort()
+
     def extend(self, entries: dict[str, Tensor]) -> None:
         self.entries = {name: torch.cat([old, entries[name]], 1) for name, old in self.entries.items()}
-        self.entries = self._select(self.entries["values"].argsort(dim=-1, stable=True))
+        self._sort()
         if self.entries["values"].shape[1] > 2 * KEPT:
             self.replace_losers(self.losers(KEPT))
+
+    def _sort(self) -> None:
+        self.entries = self._select(self.entries["values"].argsort(dim=-1, stable=True))
 
     def _select(self, index: Tensor) -> dict[str, Tensor]:
         return {name: pick(field, index) for name, field in self.entries.items()}

@@ -75,7 +75,7 @@ class BasinHopping(Solver):
         return self.init(problem, x.flatten(0, 1), step) | {"threshold": threshold.flatten(), "memory": memory}
 
     def conclude(self, problem: Problem, state: State, minima: Minima) -> tuple[State, Minima]:
-        """The Metropolis rule. A chain is one island, so it reports only minima below all that it has reported."""
+        """The Metropolis rule. A chain is one island, which the archive holds at the lowest minimum that it reached."""
         memory, tolerance = dict(state["memory"]), problem.archive.tolerance[:, None]
         points, values = memory["points"], memory["values"]
         chains = values.shape[1]
@@ -88,6 +88,8 @@ class BasinHopping(Solver):
         points = torch.where(problem.manifold.per_point(accepted), minima.points[:, :chains], points)
         memory["points"] = torch.cat([points, minima.points[:, chains:]], 1)
         memory["values"] = torch.cat([torch.where(accepted, landed, values), fresh], 1)
+        if new.any():
+            problem.archive.withdraw(memory["lowest"].masked_fill(~new, math.nan))
         memory["lowest"] = torch.cat([torch.where(new, landed, memory["lowest"]), fresh], 1)
         reported = torch.cat([landed.masked_fill(~new, math.inf), fresh], 1)
         return {"memory": memory}, minima._replace(values=reported, islands=(fresh < math.inf).sum(-1))
@@ -104,9 +106,8 @@ def _width(problem: Problem, rounds: int, last: int) -> int:
     if not last:
         return problem.walkers or int(max(1, min(FIRST_ISLANDS, fitting // 2, most)))
     # A second island keeps the best chain alive while the first starts afresh.
-    return problem.walkers or int(
-        max(2, min(2 * last, max(FIRST_ISLANDS, min(MOST_ISLANDS, fitting, call // 2)), most))
-    )
+    wanted = max(FIRST_ISLANDS, min(MOST_ISLANDS, fitting, call // 2))
+    return max(2, problem.walkers or int(min(2 * last, wanted, most)))
 
 
 def factor_mask(manifold: Manifold, uniform: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from torchgeowalk.minimize.archive import Archive
 from torchgeowalk.minimize.objective import pick
 from torchgeowalk.minimize.problem import Problem
 from torchgeowalk.minimize.result import History, LocalMinimum, Minimum
-from torchgeowalk.minimize.runners_up import RUNNERS_UP
 from torchgeowalk.minimize.search import Search
+from torchgeowalk.minimize.verification import RUNNERS_UP
 
 NUDGES = 8  # doublings of one rounding, by which a point on a wall may be moved inside
 #: Of the ranks' reasons, the first of these is the run's.

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgeowalk.minimize.restarts import new_slot
+
 
 def upgrade(records: dict[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:
     """A ``Search`` with the old run's best point, minima, history and walkers. Other rounds under way begin again."""
@@ -85,10 +87,7 @@ def _cooling(walkers: Tensor, step: float, stage: int, temperature: Tensor, rang
 
 
 def _restarts(states: list[Any], rounds: list[int], leader: int | None = None) -> dict[str, Any]:
-    slots = [
-        {"solver": index, "state": state, "memory": {}, "rounds": count, "clock": 0}
-        for index, (state, count) in enumerate(zip(states, rounds, strict=True))
-    ]
+    slots = [new_slot(index, state, rounds[index]) for index, state in enumerate(states)]
     return {"slots": slots, "leader": leader or 0, "found": 0, "refining": leader is not None}
 
 

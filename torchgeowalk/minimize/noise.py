@@ -84,7 +84,9 @@ class Averaging:
         self.objective.context.budget += 3 * self.repeats
         if self.candidate is not None:
             zero = torch.zeros_like(self.stderr)[:, None]
-            self.problem.archive.add(self.assess(Minima(self.candidate[:, None], zero, zero, 0 * zero[:, 0].long())))
+            points, means, errors, _ = self.assess(Minima(self.candidate[:, None], zero, zero, zero))
+            # It counts as no island, since it may have been counted already.
+            self.problem.archive.extend({"points": points, "values": means, "slack": errors, "count": zero.long()})
         means, errors = mean(self.objective, self.objective.point[:, None], 2 * self.repeats)
         self.objective.replace_best(self.objective.point, means[:, 0])
         self.stderr, self.done = errors[:, 0], True

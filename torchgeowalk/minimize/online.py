@@ -72,7 +72,8 @@ def cmaes_step(
     problem = Problem(objective, extent * min(1.0, math.sqrt(walkers / islands / 2 / dim)))
     saved, best_step = memory.get("restarts"), memory.get("best_step", problem.extent)
     saved = saved if saved and len(saved["slots"]) == islands else None
-    leader = saved["leader"] if saved and saved["refining"] else None
+    leading = saved and (saved["refining"] or "polishing" in saved["slots"][saved["leader"]])
+    leader = saved["leader"] if leading else None
     ending = 1 - min(max(left, 0) / min(ENDING * total, ENDING_STEPS + dim), 1)
     settings: State = {"walkers": (walkers - 1) // islands, "best_step": best_step, "ending": ending}
     restarts = Restarts([(Reheating(first=i == 0, leads=i == leader, **settings), 1) for i in range(islands)])
@@ -172,9 +173,7 @@ class Reheating(CMAES):
         lowest, index = values.min(0, keepdim=True)
         state["anchor"] = torch.where(manifold.per_point(lowest < math.inf), points[index], x)
         details: State = {"values": values, "step": step_size(state)}
-        return state, Progress(
-            state["anchor"], lowest, lowest, torch.zeros_like(lowest, dtype=torch.bool), None, details
-        )
+        return state, Progress(state["anchor"], lowest, slack=lowest, done=lowest.isnan(), details=details)
 
     def done(self, problem: Problem, state: State, values: Tensor, spread: Tensor, step: Tensor) -> Tensor:
         # Asking whether it has converged takes many small operations, and can wait a few generations.

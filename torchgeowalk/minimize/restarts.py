@@ -40,16 +40,8 @@ class Restarts:
         self, solvers: Sequence[tuple[Solver, float]], polisher: Solver | None = None, ceiling: float = 0.0
     ) -> None:
         self.solvers, self.polisher, self.ceiling = solvers, polisher, ceiling
-        self.slots: list[dict[str, Any]] = [
-            {
-                "solver": index,
-                "state": None,
-                "memory": {},
-                "rounds": 0,
-                "clock": FIRST_STEP_EFFORT / share if index else 0,
-            }
-            for index, (_, share) in enumerate(solvers)
-        ]
+        clocks = [0.0] + [FIRST_STEP_EFFORT / share for _, share in solvers[1:]]
+        self.slots = [new_slot(index, clock=clock) for index, clock in enumerate(clocks)]
         #: The solver that found the best, the effort until then, and whether its round has yet to end.
         self.leader = self.found = 0
         self.refining = True
@@ -100,8 +92,7 @@ class Restarts:
         polisher, wanted = self.polisher or solver, slot.pop("polishing", None)
         if wanted is not None:
             slot["state"] = None
-            minima = minima._replace(values=minima.values.masked_fill(~wanted[:, None], math.inf))
-            minima = minima._replace(islands=minima.islands * wanted)
+            minima = minima.only(wanted)
         else:
             state, minima = solver.conclude(problem, slot["state"], minima)
             _vacate(slot, state)
@@ -126,6 +117,11 @@ class Restarts:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state, slots=list(state["slots"]))
+
+
+def new_slot(solver: int, state: State | None = None, rounds: int = 0, clock: float = 0.0) -> dict[str, Any]:
+    """``clock`` is its effort so far, each part divided by its share at the time."""
+    return {"solver": solver, "state": state, "memory": {}, "rounds": rounds, "clock": clock}
 
 
 def _vacate(slot: dict[str, Any], state: State) -> None:

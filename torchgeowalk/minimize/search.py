@@ -19,9 +19,8 @@ from torchgeowalk.minimize.objective import Objective
 from torchgeowalk.minimize.population_annealing import PopulationAnnealing
 from torchgeowalk.minimize.problem import Problem
 from torchgeowalk.minimize.restarts import Restarts
-from torchgeowalk.minimize.runners_up import confirm_runners_up
-from torchgeowalk.minimize.solver import finish
 from torchgeowalk.minimize.starts import Starts
+from torchgeowalk.minimize.verification import challenge_best, confirm_runners_up
 from torchgeowalk.smc.probes import has_normals
 
 # Shares of the effort, against 1 for the solver that found the best.
@@ -81,7 +80,7 @@ class Search:
         elif self.reason is None or self.restarts.unfinished:
             self._advance(self.restarts, None if self.reason is None else self.restarts.unfinished[0])
         else:
-            self._check()
+            self._check(self.restarts)
 
     def _begin(self) -> None:
         self._pose(Starts(self.context, self.call.target, self.init))
@@ -154,16 +153,13 @@ class Search:
             self.averaging.check_goal()
         self.reason = self.rule.reason() if self.annealing is None else "schedule"
 
-    def _check(self) -> None:
-        problem, region = self.problem, self.problem.region
+    def _check(self, restarts: Restarts) -> None:
         if self.averaging is not None:
             self.averaging.candidate = None
         elif self.annealing is None:
-            confirm_runners_up(problem)
-            if problem.descends and region is not None and not region.connected:
-                # Descents can all jam at one kink of a wall, as in a level that is a maximum. CMA-ES gets past that.
-                finish(solver := CMAES(), problem, solver.polish(problem, problem.objective.point))
-            if self.reason == "agreement" and (stopping.agreeing(problem) < stopping.QUORUM).any():
+            challenge_best(self.problem, restarts.polisher or CMAES())
+            confirm_runners_up(self.problem)
+            if self.reason == "agreement" and (stopping.agreeing(self.problem) < stopping.QUORUM).any():
                 self.reason = self.rule.reason()  # a lower minimum has turned up, and needs its own quorum
         self.done = self.reason is not None
 
