@@ -105,6 +105,15 @@ def test_descend_finds_the_mode_of_a_density(n):
     assert points.shape == (1, 1, 3, n) and (energies + 30).abs().max() < 1e-10
 
 
+@pytest.mark.parametrize(("scale", "radius"), [(1e100, 1.0), (0.0, 0.0)], ids=["overflow", "underflow"])
+def test_bfgs_never_steps_to_nan(scale, radius):
+    seen = []
+    problem = pose(gw.Sphere(3), lambda x: seen.append(x.detach()) or x[:, 0])
+    state = BFGS().init(problem, problem.draw(4), 0.1)
+    BFGS().step(problem, state | {"root": scale * state["root"], "radius": radius * state["radius"]})
+    assert torch.cat(seen).isfinite().all()
+
+
 class Countdown(Solver):
     """Each island is done after as many steps as its first coordinate says, and its value is its count of steps."""
 

@@ -104,8 +104,9 @@ class BFGS(Solver):
         manifold, radius = problem.manifold, state["radius"]
         f, g = self.merit(state, state)
         direction, t = self.direction(state, inverse, g)
-        full = torch.linalg.vector_norm(direction, dim=-1, keepdim=True)
-        t = torch.minimum(t, radius / full)
+        # The norm can overflow, and the radius underflow. Neither may make a step NaN.
+        full = torch.linalg.vector_norm(direction, dim=-1, keepdim=True).nan_to_num_()
+        t = torch.minimum(t, radius / full).nan_to_num_(0)
         s = direction * -t
         trial = self.score(problem, state["x"], s.squeeze(1))
         new_f, new_g = self.merit(state, trial)

@@ -59,8 +59,9 @@ class Search:
 
     def __post_init__(self) -> None:
         self.context, region = self.call.driver, self.call.region
-        #: The target with the user's own region, and the tensors in it that want gradients.
-        self.live = self.call.target.but(region=region and region.renewed(self.call.target.batch))
+        with torch.enable_grad():
+            #: The target with the user's own region, and the tensors in it that want gradients.
+            self.live = self.call.target.but(region=region and region.renewed(self.call.target.batch))
         self.sources: list[Tensor] = []
         self.restarts: Restarts | None = None
         self.averaging: Averaging | None = None
