@@ -60,7 +60,7 @@ def test_the_budget_is_for_each_problem(budget):
 
 
 def test_gradients_of_a_batch():
-    pulls = torch.randn(4, 3, generator=torch.Generator().manual_seed(0), dtype=DOUBLE).requires_grad_()
+    pulls = devices.randn(4, 3, seed=0, dtype=DOUBLE).requires_grad_()
     best = gw.anneal(gw.Sphere(3), lambda x: -(x * pulls[:, None]).sum(-1), batch=4, dtype=DOUBLE, seed=0)
     lengths = pulls.norm(dim=-1)
     ours, truth = best.value.sum() + best.point[:, 0].sum(), (pulls[:, 0] / lengths - lengths).sum()

@@ -2,6 +2,7 @@
 
 import math
 
+import devices
 import pytest
 import torch
 
@@ -17,7 +18,7 @@ def leaf(value, dtype=DOUBLE):
 @pytest.mark.parametrize(("dtype", "error"), [(DOUBLE, 1e-6), (torch.float32, 5e-3)])
 @pytest.mark.parametrize("gradient", ["auto", False])
 def test_the_lowest_eigenvalue_and_its_vector(dtype, error, gradient):
-    root = torch.randn(5, 5, generator=torch.Generator().manual_seed(0), dtype=dtype).requires_grad_()
+    root = devices.randn(5, 5, seed=0, dtype=dtype).requires_grad_()
     weights = torch.arange(5, dtype=dtype)
     best = gw.anneal(gw.Sphere(5), lambda x: (x @ (root + root.mT) * x).sum(-1), gradient=gradient, dtype=dtype, seed=0)
     values, vectors = torch.linalg.eigh(root + root.mT)

@@ -3,6 +3,7 @@
 import math
 import time
 
+import devices
 import numpy
 import pytest
 import scipy.optimize
@@ -193,7 +194,7 @@ def test_numpy_and_edits_in_place():
 
 @pytest.mark.parametrize("budget", [None, 4000])
 def test_noise_is_averaged_away(budget):
-    generator = torch.Generator().manual_seed(0)
+    generator = devices.generator(0)
     watched = Watched(lambda x: height(x) + 0.1 * torch.randn(len(x), generator=generator))
     with pytest.warns(gw.ConvergenceWarning) if budget else torch.no_grad():
         best = gw.anneal(SPHERE, watched, max_evaluations=budget, seed=0)

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import devices
 import numpy
 import pytest
 import torch
@@ -65,7 +66,7 @@ def test_the_value_is_accurate_to_the_dtype(dtype, gradient):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_ica_on_digits(seed):
-    digits = torch.from_numpy(load_digits().data)
+    digits = torch.as_tensor(load_digits().data)
     z = (torch.linalg.svd(digits - digits.mean(0), full_matrices=False)[0][:, :8] * math.sqrt(len(digits))).float()
     contrast = lambda w: -1000 * ((z @ w).cosh().log().mean(-2) - 0.374567).square().sum(-1)  # noqa: E731
     best = gw.anneal(gw.SpecialOrthogonal(8), contrast, seed=seed)
@@ -136,12 +137,12 @@ def test_init_leads_to_a_needle(gradient):
 
 
 def test_a_seed_reproduces_a_run_and_spares_the_global_generator():
-    state = torch.get_rng_state()
+    state = devices.rng_state()
     first, second = (
         gw.anneal(gw.Torus(3), lambda x: (3 * x).cos().sum(-1) + x.sin().sum(-1), seed=5) for _ in range(2)
     )
     assert torch.equal(first.point, second.point) and torch.equal(first.history.best, second.history.best)
-    assert torch.equal(state, torch.get_rng_state())
+    assert torch.equal(state, devices.rng_state())
 
 
 def test_history_and_tensorboard(tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 
+import devices
 import pytest
 import torch
 from networks import Network, batch, train
@@ -164,7 +165,7 @@ def test_parameters_that_the_user_sets_are_the_new_start():
 
 
 def test_many_parameters_improve():
-    x = torch.nn.Parameter(torch.randn(5000, generator=torch.Generator().manual_seed(0)))
+    x = torch.nn.Parameter(devices.randn(5000, seed=0))
     losses = minimise([x], lambda: x.square().sum(), 40, vectorize=True)
     assert losses[-1] < 0.9 * losses[0]
 
@@ -183,7 +184,7 @@ def test_misuse_is_explained():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_it_finds_the_best_of_the_many_minima_of_ica(seed):
-    digits = torch.from_numpy(load_digits().data)
+    digits = torch.as_tensor(load_digits().data)
     z = (torch.linalg.svd(digits - digits.mean(0), full_matrices=False)[0][:, :8] * len(digits) ** 0.5).float()
     w = geoopt.ManifoldParameter(gw.SpecialOrthogonal(8).random(seed=seed).data, manifold=geoopt.Stiefel())
     optimizer = Annealing([w], total_steps=1500, vectorize=True, seed=seed)

@@ -2,6 +2,7 @@
 
 import copy
 
+import devices
 import numpy
 import pytest
 import torch
@@ -66,7 +67,7 @@ def test_a_loss_that_is_not_one_number_is_refused(result, error):
 def test_each_candidate_gets_its_own_loss_under_autocast():
     layer, outputs = Network().head, []
     layer.bias.requires_grad_(False)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16):
         build(layer).step(lambda: outputs.append(layer(torch.ones(4)).data) or outputs[-1].sum())
         after = layer(torch.ones(4))
     assert outputs[0].dtype == torch.bfloat16
@@ -77,11 +78,11 @@ def test_each_candidate_gets_its_own_loss_under_autocast():
 def test_candidates_share_one_mask_and_steps_do_not():
     x, masks = torch.nn.Parameter(torch.ones(2)), []
     optimizer = gw.optim.GeodesicAnnealing([x], walkers=6)
-    before = torch.get_rng_state()
+    before = devices.rng_state()
     for _ in range(2):
         optimizer.step(lambda: masks.append(torch.dropout(torch.ones(64), 0.5, True)) or x.sum())
     assert [len(torch.stack(part).unique(dim=0)) for part in (masks[:6], masks[6:], masks)] == [1, 1, 2]
-    assert torch.equal(before, torch.get_rng_state())
+    assert torch.equal(before, devices.rng_state())
 
 
 @both_ways
