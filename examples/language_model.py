@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import torchgeowalk as gw
 
 LARGEST = 7  # of the signed 4-bit integers that are used
-CONTEXT, BATCH, LR = 256, 2048, 2.0
+CONTEXT, BATCH, LR = 256, 2048, 3.0
 
 
 def load(name: str, text: str, device: str) -> tuple[nn.Module, Tensor]:

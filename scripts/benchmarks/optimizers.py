@@ -28,9 +28,9 @@ Annealing, Langevin, Adam = gw.optim.GeodesicAnnealing, gw.optim.AnnealedLangevi
 
 #: Each optimizer's best rate for 100 steps on the rotation, on a grid of factors of 2 or 3.
 ROTATION_RATES = {
-    "ours": 2.0,
-    "Adam, orthogonal (exp)": 0.003,
-    "Adam, orthogonal (Cayley)": 0.003,
+    "ours": 3.5,
+    "Adam, orthogonal (exp)": 0.01,
+    "Adam, orthogonal (Cayley)": 0.025,
     "RiemannianAdam": 0.5,
 }
 

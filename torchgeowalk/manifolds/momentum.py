@@ -87,10 +87,11 @@ class FrameMomentum(Momentum):
 
 
 class RotationMomentum(FrameMomentum):
-    """For square orthogonal matrices: a skew matrix ``a``, which stands for the tangent vector ``x @ a``.
+    """For square orthogonal matrices: a skew matrix ``a``, which stands for the tangent vector ``a @ x``.
 
     It needs no transport, and each entry has a second moment of its own, as under a parametrization (Lezcano-Casado
     and Martínez-Rubio 2019). These are scaled so that a step is no longer than under one moment for the whole matrix.
+    With ``a`` on the left, its entries belong to fixed coordinates of the data in ``data @ x``, whose scales differ.
     Steps are Cayley's, which may be of any length.
     """
 
@@ -102,16 +103,16 @@ class RotationMomentum(FrameMomentum):
         self.key = self.key, weight
 
     def stored(self, x: Tensor, v: Tensor) -> Tensor:
-        a = x.mT @ v
+        a = v @ x.mT
         return (a - a.mT).mul_(0.5)
 
     def blend(self, x: Tensor, m: Tensor, gradient: Tensor, beta: Tensor | float) -> tuple[Tensor, Tensor]:
-        a = x.mT @ gradient
+        a = gradient @ x.mT
         g = (a - a.mT).mul_(0.5 / self.weight)
         return g.lerp(m, beta), g.square_().mul_(2 * self.manifold.dim * self.weight)
 
     def advance(self, x: Tensor, m: Tensor, rate: Tensor | float) -> tuple[Tensor, Tensor]:
-        # x (I + a/2) (I - a/2)⁻¹ is 2 x (I - a/2)⁻¹ - x, and the transpose of I - a/2 is I + a/2.
-        system = (rate * m).mul_(0.5)
+        # (I - a/2)⁻¹ (I + a/2) x is 2 (I - a/2)⁻¹ x - x. torch solves the transposed system faster.
+        system = (rate * m).mul_(-0.5)
         system.diagonal(dim1=-2, dim2=-1).fill_(1)
-        return torch.linalg.solve_ex(system.mT, x, left=False)[0].mul_(2).sub_(x), m
+        return torch.linalg.solve_ex(system.mT, x.mT, left=False)[0].mT.mul_(2).sub_(x), m

@@ -6,7 +6,7 @@ directions: they are in a local minimum, and heat can help. If the kick stays, a
 directions, noise would only pile up there, and the run stays a descent.
 
 Heat is an amplitude: the distance by which thermal motion would displace a point in its basin. It starts at a share
-of the basin's size, as in Lindemann's criterion for melting, and falls to zero. It is lowered sooner if a window
+of the basin's size, as in Lindemann's criterion for melting, and falls linearly to zero. It is lowered sooner if a window
 moves the points as far as the descent did, since nothing is gained above the melting point.
 """
 
@@ -29,11 +29,9 @@ WINDOWS, SHORTEST_WINDOW = 20, 20  # descent and the kick take a tenth of a run;
 LONGEST_WINDOW = 200  # over longer times, even a network forgets a kick
 HOT_SHARE = 0.8  # the rest of the run descends to the bottom of the last basin
 LEAST_COLD = 100  # steps, in which the default momentum loses all but 3e-5 of its energy
-COOLING_POWER = 1.25  # a little more time near freezing than a linear fall gives
-AMPLITUDE, OPEN_AMPLITUDE = 0.4, 0.15  # of the descent's distance; less where points could escape to infinity
+AMPLITUDE, OPEN_AMPLITUDE = 0.32, 0.12  # of the descent's distance; less where points could escape to infinity
 PACE, OPEN_PACE = 2.0, 0.5  # times the amplitude, added to lr: at a small lr, thermal motion would be too slow to mix
 CONFINED = 0.65  # the share of the kick that may remain: networks kept over 0.7, and glasses and clusterings under 0.5
-MELTED = 0.8  # of the descent's distance, in one window
 HOT_BETAS = 0.9, 0.98  # the second moment must keep up with the temperature
 NOISE_EVERY = 8  # normals cost four fused steps, and momentum smooths kicks over ten steps anyway
 
@@ -54,7 +52,7 @@ class Timeline:
 
     def level(self, step: int) -> float:
         """The amplitude, as a share of its first value."""
-        return ((self.end - step) / (self.end - self.start)) ** COOLING_POWER if self.start <= step < self.end else 0.0
+        return (self.end - step) / (self.end - self.start) if self.start <= step < self.end else 0.0
 
 
 def amplitude_of(member: Member, level: float) -> float:
@@ -100,7 +98,7 @@ def regulate(members: list[Member], step: int, timeline: Timeline, noise: Noise)
     else:
         for pool, (moved,) in _pooled((member, [member.displacement().square()]) for member in filter(_hot, members)):
             for member in pool:
-                molten = MELTED * member.state["distance"] * math.sqrt(member.group["heat"])
+                molten = member.state["distance"] * math.sqrt(member.group["heat"])
                 if math.sqrt(moved) > molten:
                     member.state["amplitude"] *= max(molten / math.sqrt(moved), 0.5)
 
