@@ -233,6 +233,9 @@ class AnnealingOptimizer(torch.optim.Optimizer):
         return super().__getstate__() | kept | {"_log": None, "_known": [], "_slots": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "run" in state:  # a pickle from the time of format 1
+            self._migrate(state["run"], state["param_groups"], state["state"])
+            state = state | {"_run": state["run"], "_known": [], "_slots": []}
         super().__setstate__(state)
         self.defaults.pop("differentiable")  # which torch has just added
         self._forget()
@@ -279,7 +282,10 @@ class AnnealingOptimizer(torch.optim.Optimizer):
 
     def _report(self, make: Callable[[], Report]) -> None:
         if self._log is not None and self._logs:
-            self._log(make())
+            if self.run["steps"] + 1 == self.total_steps:  # the last, which must not wait for close()
+                self._log.write(make)
+            else:
+                self._log(make())
 
 
 def _marks(group: dict[str, Any]) -> list[Any]:

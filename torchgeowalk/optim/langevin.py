@@ -134,8 +134,13 @@ class AnnealedLangevin(AnnealingOptimizer):
         for name in ("least", "heat", "quiet"):
             run.pop(name, None)
         for group in groups:
-            group.update(self.defaults | group | {"betas": (group["momentum"], BETAS[1])})
-            del group["momentum"]
+            group.update(betas=(group.pop("momentum"), BETAS[1]), eps=EPS, heat=1.0)
+            group.update(maximize=False, decoupled_weight_decay=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "momentum" in self.defaults:  # an old pickle's
+            self._migrate({}, [self.defaults], {})
 
     def _forget(self) -> None:
         self._members: dict[int, Member] = {}
@@ -278,7 +283,7 @@ class AnnealedLangevin(AnnealingOptimizer):
         watched = {"gradient/norm": curves.total_norm(step.gradients)}
         if loss is not None:
             loss = local(loss.detach()) if isinstance(loss, Tensor) else torch.scalar_tensor(float(loss), device="cpu")
-            losses.append(loss := loss.mean())
+            losses.append(loss := loss.mean() if loss.ndim else loss)
             watched["objective/median"] = loss
             if len(losses) > curves.MOST_LOSSES:
                 curves.lowest(losses)
