@@ -58,7 +58,8 @@ def main() -> None:
     for annealed in (False, True):
         model = network(arguments.seed).to(arguments.device)
         if annealed:
-            optimizer = gw.optim.AnnealedLangevin(model.parameters(), lr=0.01, writer=arguments.out)
+            steps = arguments.epochs * len(training[0].split(64))
+            optimizer = gw.optim.AnnealedLangevin(model.parameters(), lr=0.01, total_steps=steps, writer=arguments.out)
         else:
             optimizer = geoopt.optim.RiemannianAdam(model.parameters(), lr=0.01)
         train(model, optimizer, training, arguments.epochs)

@@ -32,7 +32,7 @@ TAGS = {
     "evaluations",
 }
 LANGEVIN_TAGS = TAGS - {"acceptance", "objective/spread"}
-LANGEVIN_TAGS |= {"gradient/norm", "gradient/noise_ratio", "step_length", "manifold_distance"}
+LANGEVIN_TAGS |= {"gradient/norm", "gradient/tangent_norm", "gradient/noise_ratio", "step_length", "manifold_distance"}
 
 
 def events(folder):
@@ -204,6 +204,9 @@ def test_the_curves_of_a_step_are_what_they_say(tmp_path):
     optimizer.close()
     assert curve(tmp_path, "step_length") == pytest.approx(dict(enumerate([*lengths, 0])), abs=1e-6)
     assert curve(tmp_path, "gradient/norm")[3] == pytest.approx(pull.norm().item())
+    start = torch.eye(4, 2)
+    tangent = pull - start @ (start.mT @ pull + pull.mT @ start) / 2
+    assert curve(tmp_path, "gradient/tangent_norm")[0] == pytest.approx(tangent.norm().item())
     ratios, distances = curve(tmp_path, "gradient/noise_ratio"), curve(tmp_path, "manifold_distance")
     assert ratios[39] == 0 < ratios[44]
     assert distances[44] < 1e-6 and distances[45] == pytest.approx(1e-3 * x.abs().max().item(), rel=0.01)

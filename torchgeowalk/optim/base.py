@@ -37,6 +37,7 @@ ADAM_KEYS = {
 }
 #: Odd, so that all steps of a stream differ in the low 32 bits of their seeds, which are all that a CPU reads.
 SEED_FACTOR, STEP_FACTOR, STREAM_FACTOR = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03, 0x8CB92BA72F3D8DD7
+LEAST_POINTS = 100  # of a curve in TensorBoard
 SEEDS = 2**52  # a double holds any of them
 
 
@@ -280,9 +281,16 @@ class AnnealingOptimizer(torch.optim.Optimizer):
         log = self._log
         return log is not None and not (log.owns_writer and self._shared and torch.distributed.get_rank() > 0)
 
+    def _log_is_due(self) -> bool:
+        """However quick the steps, a loop of known length gets enough points for a curve, and its last one."""
+        if self._log is None or not self._logs:
+            return False
+        left = (self.total_steps or 0) - 1 - self.run["steps"]
+        return self._log.due() or (left >= 0 and left % math.ceil((self.total_steps or 1) / LEAST_POINTS) == 0)
+
     def _report(self, make: Callable[[], Report]) -> None:
         if self._log is not None and self._logs:
-            if self.run["steps"] + 1 == self.total_steps:  # the last, which must not wait for close()
+            if self._log_is_due():
                 self._log.write(make)
             else:
                 self._log(make())

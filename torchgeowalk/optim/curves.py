@@ -42,6 +42,17 @@ def step_length(members: list[Member], before: list[Tensor]) -> Tensor:
     return total_norm(after)
 
 
+def tangent_norm(members: list[Member]) -> Tensor | None:
+    """Of the Riemannian gradients on curved manifolds. Unlike the Euclidean norm, it is zero at a minimum."""
+    norms = []
+    for member in members:
+        slot, gradient = member.slot, member.slot.parameter.grad
+        if gradient is not None and not (slot.plain or is_sharded(gradient) or gradient.is_sparse):
+            x = slot.read()
+            norms.append(slot.manifold.norm(x, slot.manifold.egrad2rgrad(x, slot.view(gradient).to(x.dtype))))
+    return total_norm(norms) if norms else None
+
+
 def manifold_distance(members: list[Member]) -> Tensor | None:
     """The largest change in an entry that projecting the parameters would make."""
     distances = []

@@ -36,6 +36,7 @@ class _Step:
     stores: list[Callable[[], None]] = field(default_factory=list)
     #: If the step is to be logged, the parameters before it.
     before: list[Tensor] | None = None
+    tangent_norm: Tensor | None = None
     gradients: list[Tensor] = field(default_factory=list)
 
 
@@ -214,8 +215,9 @@ class AnnealedLangevin(AnnealingOptimizer):
         count, timeline = self.run["steps"], heat.Timeline.of(self.total_steps)
         noise = heat.Noise(self._seed())
         step = _Step([self._member(s) for s in slots if s.parameter.grad is not None and s.parameter.requires_grad])
-        if self._log is not None and self._logs and (self._log.due() or count + 1 == self.total_steps):
+        if self._log_is_due():
             step.before = curves.snapshot(step.members)
+            step.tangent_norm = curves.tangent_norm(step.members)
         temperature, level = None, 0.0
         if self.schedule is not None:
             dim = sum(member.slot.manifold.dim for member in step.members)
@@ -304,6 +306,7 @@ class AnnealedLangevin(AnnealingOptimizer):
                 step_length=curves.step_length(members, before),
                 manifold_distance=curves.manifold_distance(members),
                 **{"gradient/noise_ratio": _noise_ratio(members, level, sampling)},
+                **{"gradient/tangent_norm": step.tangent_norm},
             )
 
         if before is None:

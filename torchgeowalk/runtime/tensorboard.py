@@ -107,7 +107,7 @@ class TensorBoardLog:
         histogram = self._written >= self._histogram_report and report.stage >= self._histogram_stage
 
         def send() -> None:
-            writer = self._opened(first)
+            writer = self._opened(first, report.stage, scalars)
             for tag, value, stage, moment in points:
                 writer.add_scalar(tag, value, stage, walltime=moment)
             if histogram and population.size > 1:
@@ -147,7 +147,7 @@ class TensorBoardLog:
         if folder is None or _is_remote(os.fspath(folder)) or os.path.isdir(folder):
             self.close()
 
-    def _opened(self, first: bool) -> Any:
+    def _opened(self, first: bool, stage: int, scalars: dict[str, float]) -> Any:
         """The writer. A run has one layout and one row of hparams, so in the user's own run those are left to them."""
         settings = {name: _hparam(value) for name, value in self.settings.items()} if first else {}
         if self._writer is None and isinstance(self.destination, str | os.PathLike):
@@ -157,7 +157,8 @@ class TensorBoardLog:
             if first:  # add_hparams starts a file, and TensorBoard follows only a folder's newest one
                 with SummaryWriter(folder) as writer:
                     writer.add_custom_scalars(LAYOUT)
-                    writer.add_hparams(settings, {}, run_name=".")
+                    metrics = {tag: value for tag, value in scalars.items() if tag == "objective/best"}
+                    writer.add_hparams(settings, metrics, run_name=".", global_step=stage)
             self._writer = SummaryWriter(folder, max_queue=QUEUE)
         elif self._writer is None:
             self._writer = self.destination
