@@ -256,7 +256,7 @@ def sparse_step(options: Options) -> Iterator[Row]:
         table = geoopt.ManifoldParameter(manifold.projx(0.05 * torch.randn(size, width)), manifold=manifold)
         nn.functional.embedding(torch.randint(size, (looked_up,)), table, sparse=True).sum().backward()
         optimizer = kind([table], lr=0.01)
-        repeat(optimizer.step, 1 if options.quick else 41)()  # past the one kick, which touches the whole table
+        repeat(optimizer.step, 1 if options.quick else 41)()  # past the one kick, which copies the whole table
         return milliseconds(optimizer.step, 30, options)
 
     for manifold in (geoopt.Euclidean(), geoopt.Sphere(), geoopt.PoincareBall()):

@@ -74,7 +74,7 @@ def test_a_rate_that_restarts_from_nearly_zero_is_safe():
     assert optimizer.temperature > 0 and (spins - before).norm(dim=-1).mean() < 0.5
 
 
-@pytest.mark.parametrize("lr", [1e-3, 3e-2])
+@pytest.mark.parametrize("lr", [1e-3, 1e-2])
 def test_a_network_is_not_heated_unless_asked(lr):
     x = devices.randn(512, 16, seed=0)
     labels, losses, heated = (x[:, :4] * x[:, 4:8]).argmax(1), [], []

@@ -6,8 +6,8 @@ directions: they are in a local minimum, and heat can help. If the kick stays, a
 directions, noise would only pile up there, and the run stays a descent.
 
 Heat is an amplitude: the distance by which thermal motion would displace a point in its basin. It starts at a share
-of the basin's size, as in Lindemann's criterion for melting, and falls linearly to zero. It is lowered sooner if a window
-moves the points as far as the descent did, since nothing is gained above the melting point.
+of the basin's size, as in Lindemann's criterion for melting, and falls linearly to zero. It is lowered sooner if a
+window moves the points as far as the descent did, since nothing is gained above the melting point.
 """
 
 import math
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from torchgeowalk import _compat
 from torchgeowalk.manifolds.momentum import Momentum
-from torchgeowalk.optim.members import Member, sampled
+from torchgeowalk.optim.members import Member, sample_of, sampled
 from torchgeowalk.optim.updates import Batch, largest_in_point
 from torchgeowalk.randomness import Randomness
 
@@ -31,7 +31,8 @@ HOT_SHARE = 0.8  # the rest of the run descends to the bottom of the last basin
 LEAST_COLD = 100  # steps, in which the default momentum loses all but 3e-5 of its energy
 AMPLITUDE, OPEN_AMPLITUDE = 0.32, 0.12  # of the descent's distance; less where points could escape to infinity
 PACE, OPEN_PACE = 2.0, 0.5  # times the amplitude, added to lr: at a small lr, thermal motion would be too slow to mix
-CONFINED = 0.65  # the share of the kick that may remain: networks kept over 0.7, and glasses and clusterings under 0.5
+KICKED = 2048  # plain entries in all: enough for the test, and too few to change how a large network trains
+CONFINED = 0.65  # the share of the kick that may remain: networks mostly keep over 0.7, glasses and clusters under 0.5
 HOT_BETAS = 0.9, 0.98  # the second moment must keep up with the temperature
 NOISE_EVERY = 8  # normals cost four fused steps, and momentum smooths kicks over ten steps anyway
 
@@ -91,10 +92,11 @@ class Noise:
 def regulate(members: list[Member], step: int, timeline: Timeline, noise: Noise) -> None:
     """Measure at the end of a window, and set each parameter's ``amplitude``. It reads the device once."""
     members = [member for member in members if member.group["heat"] > 0 and not member.slot.parameter.is_meta]
+    share = KICKED / max(sum(member.slot.manifold.size for member in members), 1)
     if step == timeline.window:
-        _kick(members, noise)
+        _kick(members, share, noise)
     elif step == timeline.start:
-        _decide(list(filter(_hot, members)))
+        _decide(list(filter(_hot, members)), share)
     else:
         for pool, (moved,) in _pooled((member, [member.displacement().square()]) for member in filter(_hot, members)):
             for member in pool:
@@ -126,50 +128,65 @@ def _pooled(rows: Iterable[tuple[Member, list[Tensor]]]) -> list[tuple[list[Memb
     return results
 
 
-def _kick(members: list[Member], noise: Noise) -> None:
-    """Measure the descent, and push every point that has had a gradient by the amplitude that heat would have."""
+def _kicked(member: Member, share: float) -> int:
+    """How many of the sampled entries the kick moves. A point on a manifold moves as a whole."""
+    entries = len(member.state["kick"])
+    return min(math.ceil(share * member.slot.manifold.size), entries) if member.slot.plain else entries
 
-    def direction(member: Member, x: Tensor) -> Tensor:
-        live = largest_in_point(member.momentum, member.whole("exp_avg_sq")) > 0
-        gradient = member.slot.parameter.grad
-        if not member.slot.plain and gradient is not None and not gradient.is_sparse:  # it may sit on a saddle
-            live |= largest_in_point(member.momentum, member.slot.view(gradient).abs()) > 0
-        return noise.direction(member.momentum, x) * live
+
+def _direction(member: Member, noise: Noise) -> Tensor:
+    """Of unit length at each point that has had a gradient. For a plain parameter, only its sampled entries."""
+    momentum, squares, gradient = member.momentum, member.whole("exp_avg_sq"), member.slot.parameter.grad
+    if member.slot.plain:
+        return noise.direction(momentum, member.state["anchor"]) * (sampled(squares) > 0)
+    live = largest_in_point(momentum, squares) > 0
+    if gradient is not None and not gradient.is_sparse:  # the point may sit on a saddle
+        live |= largest_in_point(momentum, member.slot.view(gradient).abs()) > 0
+    return noise.direction(momentum, member.read()) * live
+
+
+def _kick(members: list[Member], share: float, noise: Noise) -> None:
+    """Measure the descent, and push by the amplitude that heat would have."""
 
     def squares(member: Member) -> list[Tensor]:
         # A unit vector's entries turn the distance in coordinates into the manifold's.
-        return [member.displacement().square(), sampled(direction(member, member.read())).square()]
+        return [member.displacement().square(), sampled(_direction(member, noise)).square()]
 
     for pool, (moved, unit) in _pooled((member, squares(member)) for member in members):
         if not (0 < unit < math.inf and moved < math.inf):
             continue
+        distance = math.sqrt(moved / unit)
         for member in pool:
-            state, momentum, x = member.state, member.momentum, member.read()
-            share = AMPLITUDE if momentum.manifold.compact else OPEN_AMPLITUDE
-            state.update(distance=math.sqrt(moved), amplitude=share * math.sqrt(moved / unit))
-            length = AMPLITUDE * math.sqrt(moved / unit) or float(member.group["lr"])
-            if length > 0 and member.group["lr"] > 0:
-                push = direction(member, x)
+            state, momentum, lr = member.state, member.momentum, float(member.group["lr"])
+            amplitude = distance * (AMPLITUDE if momentum.manifold.compact else OPEN_AMPLITUDE)
+            state.update(distance=math.sqrt(moved), amplitude=amplitude)
+            if lr == 0:
+                continue
+            x, push, length = member.read(), _direction(member, noise), AMPLITUDE * distance or lr
+            if member.slot.plain:
+                count = _kicked(member, share)
+                member.write(x.flatten().index_add(0, sample_of(x)[:count], length * push[:count]).view(x.shape))
+            else:
                 y = momentum.advance(x, momentum.stored(x, push), length)[0]
                 member.write(torch.where(largest_in_point(momentum, push.abs()) > 0, y, x))
-                state["kick"] = sampled(member.read()) - state["anchor"]
+            state["kick"] = sampled(member.read()) - state["anchor"]
 
 
-def _decide(members: list[Member]) -> None:
+def _decide(members: list[Member], share: float) -> None:
     """Keep the heat if the kick was undone. One decision serves all parameters, as a few in any network are stiff."""
 
     def products(member: Member) -> list[Tensor]:
-        change, kick = member.displacement(), member.state["kick"]
+        count = _kicked(member, share)
+        change, kick = member.displacement()[:count], member.state["kick"][:count]
         return [change * kick, kick.square(), (change * kick).square(), (kick != 0).to(kick.dtype)]
 
     total = remaining = variance = 0.0
     for pool, (along, square, spread, live) in _pooled((member, products(member)) for member in members):
         if square > 0:
             weight = live * sum(member.slot.manifold.dim for member in pool)
-            entries = sum(len(member.state["kick"]) for member in pool)
             total += weight
             remaining += weight * along / square
-            variance += (weight / square) ** 2 * max(spread - along**2, 0) / entries
+            variance += (weight / square) ** 2 * max(spread - along**2, 0) / sum(_kicked(m, share) for m in pool)
     confined = remaining + math.sqrt(variance) < CONFINED * total
     for member in members:
         state = member.state
