@@ -12,6 +12,7 @@ import contextlib
 import pydoc_data.topics
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -23,10 +24,16 @@ LARGEST = 7  # of the signed 4-bit integers that are used
 CONTEXT, BATCH, LR = 256, 2048, 3.0
 
 
-def load(name: str, text: str, device: str) -> tuple[nn.Module, Tensor]:
+def load(name: str, text: str, device: str) -> tuple[Any, Tensor]:
     """A model of Llama's kind, and the text as rows of tokens."""
+    model: Any
     if name == "random":
-        sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+        sizes: dict[str, Any] = {
+            "hidden_size": 48,
+            "intermediate_size": 96,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+        }
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes))
         tokens = list(text.encode())
     else:
@@ -42,10 +49,10 @@ def python_manual() -> str:
 
 
 @contextlib.contextmanager
-def intercepted(model: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def intercepted(model: Any, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Apply ``change`` inside each block's two norms: after the normalisation, and before the gain."""
 
-    def hook(norm: nn.Module, inputs: tuple[Tensor], _: Tensor) -> Tensor:
+    def hook(norm: Any, inputs: tuple[Tensor], _: Tensor) -> Tensor:
         return norm.weight * change(nn.functional.rms_norm(inputs[0], norm.weight.shape, eps=norm.variance_epsilon))
 
     with contextlib.ExitStack() as hooks:
@@ -55,7 +62,7 @@ def intercepted(model: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterato
         yield
 
 
-def activations(model: nn.Module, rows: Tensor) -> Tensor:
+def activations(model: Any, rows: Tensor) -> Tensor:
     """``(tokens * norms, width)``."""
     seen = []
 
@@ -102,7 +109,7 @@ def train(rotation: Callable[[], Tensor], optimizer: torch.optim.Optimizer, x: T
         scheduler.step()
 
 
-def perplexity(model: nn.Module, rows: Tensor, rotation: Tensor | None) -> float:
+def perplexity(model: Any, rows: Tensor, rotation: Tensor | None) -> float:
     def rounded(x: Tensor) -> Tensor:
         return x if rotation is None else x + rounding_error(x @ rotation) @ rotation.mT
 

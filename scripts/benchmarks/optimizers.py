@@ -26,7 +26,7 @@ from problems.objectives import ica
 Annealing, Langevin, Adam = gw.optim.GeodesicAnnealing, gw.optim.AnnealedLangevin, geoopt.optim.RiemannianAdam
 
 
-#: Each optimizer's best rate for 100 steps on the rotation, on a grid of factors of 2 or 3.
+#: For 100 steps on the rotation. Ours and Cayley's are the best of three that were tried.
 ROTATION_RATES = {
     "ours": 3.5,
     "Adam, orthogonal (exp)": 0.01,
@@ -196,7 +196,7 @@ def plain_step(options: Options) -> Iterator[Row]:
             yield Row(name, "ms", ours, peers, target=target, lower_is_better=True)
 
 
-def parametrized(start: Tensor, kind: str | None) -> nn.Module:
+def parametrized(start: Tensor, kind: str | None) -> Any:
     """With ``kind=None``, torch's default map."""
     module = nn.Module()
     module.weight = nn.Parameter(start.clone())
@@ -211,8 +211,8 @@ def frame_steps(starts: list[Tensor], steps: int, options: Options) -> tuple[flo
         return milliseconds(kind(with_gradients(parameters), lr=0.01).step, steps, options)
 
     def through(kind: str | None) -> float:
-        modules, gradients = nn.ModuleList(parametrized(x, kind) for x in starts), list(map(torch.randn_like, starts))
-        optimizer = torch.optim.Adam(modules.parameters(), lr=1e-4, fused=True)
+        modules, gradients = [parametrized(x, kind) for x in starts], list(map(torch.randn_like, starts))
+        optimizer = torch.optim.Adam(nn.ModuleList(modules).parameters(), lr=1e-4, fused=True)
 
         def step() -> None:
             optimizer.zero_grad()

@@ -311,7 +311,7 @@ def test_the_closure_keeps_the_users_precision_and_the_geometry_is_exact(build):
     assert inside == {"medium"} and outside == {"highest"}
 
 
-@pytest.mark.skipif(devices.is_standin(), reason="the stand-in has no streams")
+@pytest.mark.no_standin
 def test_a_distributed_checkpoint_resumes_bit_for_bit(build, tmp_path):
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict

@@ -14,7 +14,6 @@ import torchgeowalk as gw
 from torchgeowalk._geoopt import geoopt
 
 Langevin = gw.optim.AnnealedLangevin
-needs_sparse = pytest.mark.skipif(devices.is_standin(), reason="the stand-in has no sparse tensors")
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -70,7 +69,7 @@ def test_bad_arguments(options, error, words):
         Langevin(Network().parameters(), **options)
 
 
-@pytest.mark.parametrize("sparse", [False, pytest.param(True, marks=needs_sparse)])
+@pytest.mark.parametrize("sparse", [False, pytest.param(True, marks=pytest.mark.no_standin)])
 @pytest.mark.parametrize("manifold", [geoopt.Euclidean(), geoopt.Sphere(), geoopt.PoincareBall()], ids=str)
 def test_rows_without_a_gradient_never_move(manifold, sparse):
     table = geoopt.ManifoldParameter(manifold.projx(0.1 * devices.randn(12, 6, seed=0)), manifold=manifold)
@@ -98,7 +97,7 @@ class Operations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("manifold", [geoopt.Euclidean(), geoopt.Sphere(), geoopt.PoincareBall()], ids=str)
-@needs_sparse
+@pytest.mark.no_standin
 def test_a_sparse_step_is_sparse_adams_and_touches_only_its_rows(manifold):
     start = manifold.projx(0.1 * devices.randn(500, 4, seed=0))
     ours, theirs = (geoopt.ManifoldParameter(start.clone(), manifold=manifold) for _ in range(2))

@@ -156,7 +156,7 @@ def test_grad_scaler_and_accumulation_change_nothing():
     torch.testing.assert_close(plain.state_dict(), scaled.state_dict())
 
 
-@pytest.mark.skipif(devices.is_standin(), reason="the stand-in has no sparse tensors")
+@pytest.mark.no_standin
 def test_one_cycle_sparse_gradients_and_weight_decay():
     table = torch.nn.Embedding.from_pretrained(torch.ones(4, 2), freeze=False, sparse=True)
     optimizer = Langevin(table.parameters(), weight_decay=1.0, total_steps=200, seed=0)

@@ -1,7 +1,6 @@
 """What ``AnnealedLangevin`` measures for TensorBoard. Each rank looks at its own shards, so none waits for another."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ LARGEST_COPY = 2**16  # entries of a parameter; the step of a larger one is esti
 MOST_LOSSES = 256  # one reduction of many losses costs far less than a minimum in every step
 
 
-def total_norm(tensors: Sequence[Tensor]) -> Tensor:
+def total_norm(tensors: list[Tensor]) -> Tensor:
     norms = _compat.foreach_norm(tensors)
     first = norms[0]
     return vector_norm(torch.stack([n if n.device == first.device else n.to(first.device) for n in norms]))

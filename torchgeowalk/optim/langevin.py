@@ -168,7 +168,8 @@ class AnnealedLangevin(AnnealingOptimizer):
 
     def _temperature(self, members: list[Member], step: int) -> Tensor | float:
         """For a point of dimension d, it is ``amplitude * s / d``."""
-        level, total = heat.Timeline.of(self.total_steps).level(step), 0.0
+        level = heat.Timeline.of(self.total_steps).level(step)
+        total: Tensor | float = 0.0
         for member in members:
             amplitude, count = heat.amplitude_of(member, level), member.state["step"]
             if amplitude > 0 and count > 0 and (squares := local(member.state["exp_avg_sq"])).numel():

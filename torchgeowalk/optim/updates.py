@@ -141,6 +141,7 @@ def _langevin(batch: Batch, rates: Rates, x: Tensor, g: Tensor, m: Tensor, v: Te
     ``m`` is kept multiplied by √lr, which makes its law at equilibrium independent of ``lr``.
     """
     momentum, root = batch.momentum, rates.lr**0.5
+    assert batch.temperature is not None
     if not batch.moves:
         return
     average, square = momentum.blend(x, m, root * g, rates.beta1)

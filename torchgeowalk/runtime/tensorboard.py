@@ -239,7 +239,7 @@ def _summarise(report: Report) -> tuple[dict[str, float], numpy.ndarray]:
 
 def _spikes(skipped: list[tuple[int, float, Mapping[str, Tensor]]]) -> list[Point]:
     """For each tag, the values that stand far above the others. Among too few to tell, the highest."""
-    points = []
+    points: list[Point] = []
     for tag in dict.fromkeys(tag for _, _, watched in skipped for tag in watched):
         rows = [(stage, moment, watched[tag]) for stage, moment, watched in skipped if tag in watched]
         first = rows[0][2]
@@ -254,7 +254,7 @@ def _spikes(skipped: list[tuple[int, float, Mapping[str, Tensor]]]) -> list[Poin
         for index in sorted(
             (highest.indices if len(finite) <= 4 else highest.indices[highest.values > threshold]).tolist()
         ):
-            points.append((tag, float(values[index]), *rows[index][:2]))
+            points.append((tag, float(values[index]), rows[index][0], rows[index][1]))
     return points
 
 
