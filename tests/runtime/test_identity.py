@@ -84,14 +84,16 @@ def test_a_warm_start_meets_a_mode_that_rose(wrap):
 
 
 def test_a_warm_start_meets_a_spike_that_no_probe_sees():
-    weight, kappa = torch.tensor(-1e4), 2e4
+    n, kappa, shift = 8, 300.0, torch.tensor(-1e4)
+    height = math.log(0.3 / 0.7) - math.lgamma(n) + (n - 1) * math.log(kappa)
 
     def log_prob(x):
-        return torch.logaddexp(0 * x[:, 0], weight + kappa * (x[:, 1] - 1) + math.log(2 * kappa))
+        return torch.nn.functional.softplus(kappa * (x[:, 0].abs().square() - 1) + height + shift)
 
-    earlier = gw.sample(S2, log_prob, seed=0)
-    weight.zero_()
-    laws.assert_right(gw.sample(S2, log_prob, init=earlier, seed=1).mean(lambda x: x[:, 1] > 0.999), 0.5 + 0.0005 / 2)
+    earlier = gw.sample(gw.ComplexProjective(n), log_prob, seed=0)
+    shift.zero_()
+    draws = gw.sample(gw.ComplexProjective(n), log_prob, init=earlier, seed=1)
+    laws.assert_right(draws.mean(lambda x: x[:, 0].abs() > 0.95), 0.3)
 
 
 @pytest.mark.parametrize("kind", ["oracle", "sublevel"])
