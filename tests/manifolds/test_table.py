@@ -64,6 +64,8 @@ def test_logmap_inverts_expmap(name):
 def hot_path(manifold, parametrization, x, z, q, c):
     v = manifold.gaussian(x, z)
     results = [*manifold.flow(x, v), *manifold.walk(x, z), manifold.components(x, v), manifold.features(x)]
+    facts = [manifold.compact, manifold.log_volume, manifold.injectivity_radius, manifold.longest_step]
+    results += [manifold.retract(x, z), *[fact for fact in facts if fact is not None], *(manifold.curvature or ())]
     if parametrization is not None:
         moved = parametrization.move(q, c)
         results += [

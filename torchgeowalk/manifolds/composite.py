@@ -38,7 +38,7 @@ class Composite(Manifold):
 
     @property
     def log_volume(self) -> float | None:  # type: ignore[override]
-        volumes = [volume for part in self.parts if (volume := part.log_volume) is not None]
+        volumes = [part.log_volume for part in self.parts if part.log_volume is not None]
         return self.copies * sum(volumes) if len(volumes) == len(self.parts) or math.inf in volumes else None
 
     @property
@@ -52,7 +52,7 @@ class Composite(Manifold):
 
     @property
     def injectivity_radius(self) -> float | None:  # type: ignore[override]
-        radii = [radius for part in self.parts if (radius := part.injectivity_radius) is not None]
+        radii = [part.injectivity_radius for part in self.parts if part.injectivity_radius is not None]
         return min(radii) if len(radii) == len(self.parts) else None
 
     @property

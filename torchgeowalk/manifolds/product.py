@@ -181,8 +181,8 @@ class Product(geoopt.ProductManifold, Composite):
         return self._join([part.assemble(coordinates, noise) for part, coordinates, noise in shares])
 
     def parametrization(self) -> Parametrization | None:
-        parametrizations = [parametrization for part in self.parts if (parametrization := part.parametrization())]
-        return _ProductParametrization(self, parametrizations) if len(parametrizations) == len(self.parts) else None
+        found = [own for own in [part.parametrization() for part in self.parts] if own is not None]
+        return _ProductParametrization(self, found) if len(found) == len(self.parts) else None
 
 
 class _ProductParametrization(Parametrization):

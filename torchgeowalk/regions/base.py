@@ -147,14 +147,14 @@ class Intersection(Region):
         return [hint for part in self.parts for hint in part.hints()]
 
     def walls(self) -> tuple[Tensor, Tensor] | None:
-        walls = [wall for part in self.parts if (wall := part.walls())]
+        walls = [wall for wall in [part.walls() for part in self.parts] if wall is not None]
         if len(walls) < len(self.parts):
             return None
         first = walls[0][0]
         return torch.cat([a.to(first) for a, _ in walls]), torch.cat([b.to(first) for _, b in walls])
 
     def chord(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
-        chords = [chord for part in self.parts if (chord := part.chord(x, v))]
+        chords = [chord for chord in [part.chord(x, v) for part in self.parts] if chord is not None]
         if not chords:
             return None
         return torch.stack([low for low, _ in chords]).amax(0), torch.stack([high for _, high in chords]).amin(0)
