@@ -36,7 +36,7 @@ def test_a_search_that_steps_over_holes_fails(monkeypatch):
 def test_an_idle_wall_has_no_gradient_and_equal_walls_share_theirs():
     b = torch.tensor([1.0, 1, 0, 0, 1, 1.001], requires_grad=True)
     gw.log_volume(gw.Polytope(PLANE, torch.cat([faces(2), torch.eye(2)]), b), seed=0).value.backward()
-    assert b.grad[5] == 0 and b.grad[0] == b.grad[4]
+    assert b.grad[5] == 0 and torch.isclose(b.grad[0], b.grad[4])  # the same terms, summed in another order
     assert b.grad.tolist() == pytest.approx([0.5, 1, 1, 1, 0.5, 0], rel=TOLERANCE)
 
 
