@@ -11,7 +11,7 @@ harmless.
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -251,11 +251,12 @@ def _linearize(lines: Lines, part: Region, walls: Tensor, exits: _Exits) -> tupl
 
     trace, wanted = Trace(), walls.any(-1) & (exits.weight > 0)
     trace.run(lambda: part.levels(exits.points[:, :1]))
-    attempts = [(lines.slope, exits.outer), (lines.slope, exits.inner)]
-    if trace.operations & (DETACHING | TO_PYTHON):
-        attempts = []
+    attempts: list[tuple[Callable[[Function, Tensor], tuple[Tensor, Tensor]], Tensor]] = []
+    if not trace.operations & (DETACHING | TO_PYTHON):
+        attempts += [(lines.slope, exits.outer), (lines.slope, exits.inner)]
+    attempts.append((functools.partial(_differences, lines), exits.inner))
     chosen, slope = exits.home, torch.zeros_like(exits.weight)
-    for method, q in [*attempts, (functools.partial(_differences, lines), exits.inner)]:
+    for method, q in attempts:
         value, gradient = method(level, q)
         size = _norm(gradient)
         usable = wanted & (slope == 0) & (size < math.inf) & (size > 0) & (value.abs() <= _NEAR_ZERO * size)
