@@ -7,18 +7,19 @@ import torch
 from torchgeowalk.minimize.barrier import bfgs_for
 from torchgeowalk.minimize.basin_hopping import factor_mask
 from torchgeowalk.minimize.cmaes import CMAES
+from torchgeowalk.minimize.objective import pick
 from torchgeowalk.minimize.problem import Problem
 from torchgeowalk.minimize.solver import Solver, finish
 
 RUNNERS_UP = 8  # in a result
 CANDIDATES = 4 * RUNNERS_UP  # many end at the same few minima
 STEPS = 20  # of each descent, and 2 more for each dimension
-SHARES = (0.02, 0.1, 0.25)  # of the way to the best point, at which the objective is tried
+SHARES = (0.02, 0.1, 0.25)  # of the way to a lower point, at which the objective is tried
 CHALLENGE = 0.05  # of the effort so far is spent on redrawing coordinates of the best point
 
 
 def confirm_runners_up(problem: Problem) -> None:
-    """Losers were cut short. Finish the best of them, and forget those that were only on their way to the best."""
+    """Losers were cut short. Finish the best of them, and forget those that were only on their way down."""
     archive, objective, manifold = problem.archive, problem.objective, problem.manifold
     losers = archive.losers(CANDIDATES)
     if not losers["values"].numel():
@@ -28,12 +29,17 @@ def confirm_runners_up(problem: Problem) -> None:
         solver = bfgs_for(problem)(archive.tolerance / 4, STEPS + 2 * manifold.dim)
         minima = finish(solver, problem, solver.polish(problem, losers["points"].flatten(0, 1)))
         losers |= {"points": minima.points, "values": minima.values, "slack": minima.slack}
-    # From a true minimum, the way towards the best one leads uphill first.
-    x, best = losers["points"], objective.point[:, None]
-    ways = torch.stack([objective(manifold.projx(x.lerp(best, share)).flatten(0, 1)).values for share in SHARES])
-    above = losers["values"] > (archive.best + archive.tolerance)[:, None]
-    downhill = (ways.view(-1, *above.shape) < losers["values"]).all(0) & above
-    archive.replace_losers(losers | {"values": losers["values"].masked_fill(missing | downhill, math.inf)})
+    # From a true minimum, the way to a lower point leads uphill first. Try the best, and the nearest lower loser.
+    x, values = losers["points"], losers["values"].masked_fill(missing, math.inf)
+    lower = values[:, None] < (values - archive.tolerance[:, None])[..., None]
+    features, best = manifold.features(x), objective.point[:, None]
+    nearest = pick(x, torch.cdist(features, features).masked_fill(~lower, math.inf).argmin(-1))
+    downhill = torch.zeros_like(missing)
+    for goal in (best, torch.where(manifold.per_point(lower.any(-1)), nearest, best)):
+        ways = torch.stack([objective(manifold.projx(x.lerp(goal, share)).flatten(0, 1)).values for share in SHARES])
+        downhill |= (ways.view(-1, *values.shape) < values).all(0)
+    downhill &= values > (archive.best + archive.tolerance)[:, None]
+    archive.replace_losers(losers | {"values": values.masked_fill(downhill, math.inf)})
 
 
 def challenge_best(problem: Problem, polisher: Solver) -> None:
