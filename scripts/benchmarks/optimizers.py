@@ -278,6 +278,7 @@ class Rotation:
 
     def result(self, name: str, lr: float, steps: int) -> tuple[float, float]:
         """Seconds, and the error on held-out text."""
+        module: Any
         if "orthogonal" in name:
             module = parametrized(self.start, "cayley" if "Cayley" in name else "matrix_exp")
             optimizer: Any = torch.optim.Adam(module.parameters(), lr=lr, fused=True)
