@@ -21,7 +21,7 @@ import sys
 import warnings
 import zipfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -178,12 +178,13 @@ def differ(points: ndarray, rotations: ndarray, shifts: ndarray, rotation: ndarr
     return (numpy.median(distances, -1) > ELSEWHERE) | ((rotations * rotation).sum((1, 2)) < 1 + 2 * math.cos(ANGLE))
 
 
-def anneal(points: ndarray, target: Target, rotations: ndarray, shifts: ndarray, **options) -> list[ndarray]:
+def anneal(points: ndarray, target: Target, rotations: ndarray, shifts: ndarray, **options: Any) -> list[ndarray]:
     """The best motion that annealing finds over all of them, with these as its starts."""
     motions = gw.Product(gw.SpecialOrthogonal(3), gw.Euclidean(3))
 
-    def misfit(x: Tensor) -> ndarray:
-        return -target.nearness(move(points, *(part.cpu().numpy() for part in motions.unpack(x)))).mean(-1)
+    def misfit(x: Tensor) -> Tensor:
+        moved = move(points, *(part.cpu().numpy() for part in motions.unpack(x)))
+        return torch.from_numpy(-target.nearness(moved).mean(-1))
 
     init = motions.pack(torch.as_tensor(rotations), torch.as_tensor(shifts))
     with warnings.catch_warnings():  # the basin is too narrow for islands to agree by chance; rivals are the test here
@@ -192,7 +193,7 @@ def anneal(points: ndarray, target: Target, rotations: ndarray, shifts: ndarray,
     return [part.cpu().numpy() for part in motions.unpack(best.point)]
 
 
-def register(source: ndarray, target: ndarray, gap: float | None = None, **options) -> Alignment:
+def register(source: ndarray, target: ndarray, gap: float | None = None, **options: Any) -> Alignment:
     """``gap`` is the usual distance between neighbours, or twice the noise if that is more. Options go to anneal."""
     random = numpy.random.default_rng(0)
     # Only medians and near neighbours are used, so no stray matters, however far.

@@ -65,7 +65,7 @@ def annealing(loss: Loss, start: Tensor, seed: int, log: Path) -> None:
 def cma_es(loss: Loss, start: Tensor, seed: int, log: Path) -> None:
     import cma
 
-    rows, columns = torch.triu_indices(*start.shape, 1, device=start.device)
+    rows, columns = torch.triu_indices(len(start), len(start), 1, device=start.device)
 
     def turned(angles: numpy.ndarray) -> float:
         upper = torch.zeros_like(start).index_put((rows, columns), start.new_tensor(angles))

@@ -7,7 +7,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-SHORT = {"directions.py": ["--steps", "10"], "language_model.py": ["--model", "random", "--steps", "30"]}
+SHORT = {
+    "directions.py": ["--steps", "10"],
+    "language_model.py": ["--model", "random", "--steps", "30"],
+    "rotated_tree.py": ["--fits", "160"],
+}
 
 
 def run(name, folder, request):
