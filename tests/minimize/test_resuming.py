@@ -25,7 +25,7 @@ def rugged(x):
         (gw.Torus(3), {"kernel": gw.kernels.GeodesicWalk(), "walkers": 64}),
         (gw.Torus(3), {"batch": 2}),
     ],
-    ids=["descents", "limited memory", "clouds", "barrier", "kernel", "batch"],
+    ids=["descents", "limited memory", "cmaes", "barrier", "kernel", "batch"],
 )
 @pytest.mark.filterwarnings("ignore::torchgeowalk.ConvergenceWarning")
 def test_a_broken_run_resumes_bit_for_bit(space, options, tmp_path, monkeypatch):

@@ -195,7 +195,7 @@ def test_it_finds_the_best_of_the_many_minima_of_ica(seed):
     assert any(optimizer.step(contrast) < -5.132 for _ in range(1500))
 
 
-def test_several_clouds_resume_bit_for_bit_through_reheats_and_refinement():
+def test_several_islands_resume_bit_for_bit_through_reheats_and_refinement():
     whole, parts = on(gw.Sphere(8)), on(gw.Sphere(8))
     minimise([whole], lambda: (9 * whole).cos().sum() + whole[0], 150, vectorize=True)
     saved = None

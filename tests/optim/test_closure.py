@@ -71,7 +71,7 @@ def test_each_candidate_gets_its_own_loss_under_autocast():
         build(layer).step(lambda: outputs.append(layer(torch.ones(4)).data) or outputs[-1].sum())
         after = layer(torch.ones(4))
     assert outputs[0].dtype == torch.bfloat16
-    assert len(torch.stack(outputs).float().unique(dim=0)) == 11  # a new cloud's centre is the best point
+    assert len(torch.stack(outputs).float().unique(dim=0)) == 11  # a new population's centre is the best point
     assert after.sum() == min(output.sum() for output in outputs)
 
 

@@ -72,8 +72,9 @@ def cmaes_step(
     problem = Problem(objective, extent * min(1.0, math.sqrt(walkers / islands / 2 / dim)))
     saved, best_step = memory.get("restarts"), memory.get("best_step", problem.extent)
     saved = saved if saved and len(saved["slots"]) == islands else None
-    leading = saved and (saved["refining"] or "polishing" in saved["slots"][saved["leader"]])
-    leader = saved["leader"] if leading else None
+    leader = None
+    if saved and (saved["refining"] or "polishing" in saved["slots"][saved["leader"]]):
+        leader = saved["leader"]
     ending = 1 - min(max(left, 0) / min(ENDING * total, ENDING_STEPS + dim), 1)
     settings: State = {"walkers": (walkers - 1) // islands, "best_step": best_step, "ending": ending}
     restarts = Restarts([(Reheating(first=i == 0, leads=i == leader, **settings), 1) for i in range(islands)])
