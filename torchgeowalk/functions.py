@@ -55,8 +55,8 @@ def call(name: str, function: Function, x: Tensor, ndim: int, batch: int | None 
     except RuntimeError as error:
         if "device" in str(error) and "cpu" in str(error):
             raise RuntimeError(
-                f"{name} was given points on {x.device}, and uses tensors that are elsewhere. Pass their device to the "
-                f'call, as in device="cuda", or move them to {x.device}. torch says: {error}'
+                f"{name} was given points on {x.device}, and uses tensors that are elsewhere. Move them there, or "
+                f'pass their device to the call, as in device="{"cuda" if x.is_cpu else "cpu"}". torch says: {error}'
             ) from error
         if "dtype" in str(error) or "scalar type" in str(error):
             error.add_note(f"{name} was given points of {x.dtype}. To match its tensors, pass dtype= to the call.")

@@ -48,6 +48,7 @@ FAMILIES = {
     "NumPy oracle": lambda t: sampling(gw.Region(S2, lambda x: devices.host(x)[:, 0] > 0.2 * t), height),
     "needle": lambda t: sampling(S2, lambda x: 50 * x[:, 2] + t * well(x, 1e-6)),
     "NumPy density": lambda t: sampling(S2, lambda x: 50 * devices.host(x)[:, 2] + t * (devices.host(x)[:, 2] < -0.8)),
+    "large constant": lambda t: sampling(S2, lambda x: (5 + 0.1 * t) * devices.host(x)[:, 0] - 1e4),
     "init": lambda t: sampling(S2, lambda x: x[:, 2], init=torch.eye(3)[t]),
     "equation": lambda t: sampling(ellipse(t)),
     "batch": lambda t: sampling(S2, lambda x: torch.tensor([[1.0], [t]]) * x[..., 2], batch=2),

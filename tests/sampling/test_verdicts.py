@@ -36,6 +36,14 @@ def test_an_improper_density_is_not_converged(name, dtype):
     assert not size.converged and size.stderr == math.inf
 
 
+def test_an_estimate_that_failed_has_no_gradient():
+    scale = torch.tensor(1.0, requires_grad=True)
+    with pytest.warns(gw.ConvergenceWarning):
+        size = gw.log_normalizer(PLANE, lambda x: scale * bell(x[:, :1]), seed=0)
+    with pytest.raises(ValueError, match="no gradient"):
+        torch.autograd.grad(size.value, scale)
+
+
 def test_one_improper_problem_of_a_batch():
     floors = torch.tensor([[-math.inf], [-30.0]])
     with pytest.warns(gw.ConvergenceWarning, match="first being 1"):

@@ -207,3 +207,18 @@ def test_a_hidden_dependence_of_a_minimum(objective, match):
     best = gw.anneal(PLANE, lambda x: objective(x, t), max_evaluations=5000, seed=0)
     assert_refused(best.value, t, match)
     assert_refused(best.point, t, match)
+
+
+@pytest.mark.parametrize("step", [lambda u: u / u.abs(), lambda u: (1 / u).atan(), lambda u: u / u.square().sqrt()])
+def test_a_quotient_whose_divisor_passes_through_zero(step):
+    edge = torch.tensor(0.3, requires_grad=True)
+    with pytest.raises(ValueError, match="jumps"):
+        gw.sample(gw.Sphere(3), seed=0).mean(lambda x: step(x[:, 0] - edge)).value.backward()
+
+
+def test_a_smooth_quotient_keeps_its_derivatives():
+    shift = torch.tensor(2.0, requires_grad=True)
+    mean = gw.sample(gw.Sphere(3), ess=1e5, seed=0).mean(lambda x: 1 / (x[:, 0] + shift))
+    (first,) = torch.autograd.grad(mean.value, shift, create_graph=True)
+    (second,) = torch.autograd.grad(first, shift)
+    assert abs(first + 1 / 3) < 0.005 and abs(second - 4 / 9) < 0.01  # of log((s + 1) / (s - 1)) / 2

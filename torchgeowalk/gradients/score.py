@@ -30,7 +30,8 @@ _CLIFF = (
 )
 _JUMP = (
     "{} jumps at a place that depends on a tensor that requires gradients, and autograd misses the edge's term. Smooth "
-    "the jump with a sigmoid, or measure each side as a gw.Sublevel, or to hold the edge fixed, detach the tensor."
+    "the jump over a width that holds many draws, or measure each side as a gw.Sublevel, or to hold the edge fixed, "
+    "detach the tensor."
 )
 _STALE = "{} has changed since these draws were made, so they give no gradient. Sample again."
 _KINK = "a function with a kink that moves with its parameters"

@@ -29,6 +29,8 @@ KINKED = {
     *("abs", "absolute", "relu", "relu6", "leaky_relu", "prelu", "hardtanh", "l1_loss"),
     *("clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum", "max", "min", "amax", "amin"),
 }
+#: With the place of the divisor. A quotient jumps where that passes through zero, as ``u / u.abs()`` does.
+_DIVIDING = {"div": 1, "divide": 1, "true_divide": 1, "truediv": 1, "rdiv": 0, "rtruediv": 0, "reciprocal": 0}
 #: These read only the shape, dtype or device of their arguments after the first.
 _FORMATTING = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _NUDGE = 0.25  # added to an escaped value, both absolutely and relatively, to see whether anything depends on it
@@ -56,6 +58,7 @@ class Trace(TorchFunctionMode):
         #: The tensors from outside that require gradients, and were used.
         self.sources: list[Tensor] = []
         self.switches: list[Tensor] = []
+        self._quotients: set[int] = set()
         self.operations: set[str] = set()
         #: The most values that one operation with a kink made from them.
         self.kinks = 0
@@ -74,7 +77,8 @@ class Trace(TorchFunctionMode):
     def is_kinked(self, points: int) -> bool:
         """Whether a kink that moves with the sources may lie among so many points, as opposed to in a source alone."""
         try:
-            switches = [switch.flatten() for switch in self.switches if switch.numel() >= points]
+            discrete = [switch for index, switch in enumerate(self.switches) if index not in self._quotients]
+            switches = [switch.flatten() for switch in discrete if switch.numel() >= points]
             return self.kinks >= points or any(bool((switch != switch[0]).any()) for switch in switches)
         except RuntimeError:  # they were made under vmap, and cannot be read outside it
             return True
@@ -99,12 +103,22 @@ class Trace(TorchFunctionMode):
             for output in _tensors(result):
                 if jumps or not _continuous(output):
                     self._switch(output)
+                elif self._divides_pointwise(name, args, output):
+                    self._quotients.add(len(self.switches))
+                    self._switch(output)
                 elif name in KINKED:
                     self.kinks = max(self.kinks, output.numel())
         for output in _tensors(args[0] if name == "setitem" else result):
             kept = min(origin, _Origin.DETACHED) if name in DETACHING else origin
             self._origins[output] = kept if _continuous(output) else _Origin.FIXED
         return result
+
+    def _divides_pointwise(self, name: str, args: Any, output: Tensor) -> bool:
+        """Whether each entry has a divisor of its own, which depends on the parameters."""
+        divisor = args[_DIVIDING[name]] if len(args) > _DIVIDING.get(name, len(args)) else None
+        if not isinstance(divisor, Tensor) or self._origin(divisor) != _Origin.PARAMETER:
+            return False
+        return divisor.numel() == output.numel() > 1
 
     def _switch(self, output: Tensor) -> None:
         index = len(self.switches)

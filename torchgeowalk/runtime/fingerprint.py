@@ -18,8 +18,9 @@ from torchgeowalk.functions import Function, call
 CALL_SPACING = 1.3  # sampled calls are spaced by this ratio: the first cover the space, later ones the walkers
 POINTS_PER_CALL = 128  # at most, of each sampled call
 MOST_NUMBERS = 2**19  # in all the points kept for a function, so that the file stays small
-ROUNDINGS = 1e3  # values may differ by so many epsilons, as they do between machines and sizes of batch
-TYPICAL = 0.9  # the quantile of the values' sizes to which that is relative; the largest may be a pole's
+# Between machines and sizes of batch, values differ by up to so many epsilons of their variation and of their size.
+ROUNDINGS, CONSTANT_ROUNDINGS = 1e3, 16
+TYPICAL = 0.9  # the quantile of the variation that counts for every value; the largest may be a pole's
 NOISE_MARGIN = 10  # a noisy function's values may differ by so many times the mean gap between two calls
 FLIPS = 0.002  # the share of an oracle's answers that rounding may flip, on its boundary
 CONSTANT_TOLERANCE = 1e-5  # relative: constants may themselves have been computed, in float32
@@ -138,7 +139,8 @@ def _agree(before: Tensor, now: Tensor, dtype: torch.dtype, noise: Tensor | floa
     gaps = (old - now.double().nan_to_num(0, 0, 0)).abs()
     if noise:
         return bool(gaps.mean() <= NOISE_MARGIN * noise)
-    rounding = ROUNDINGS * eps * (old.abs() + old.abs().quantile(TYPICAL))
+    variation = (old - old.median()).abs()  # a large constant must not hide a change
+    rounding = eps * (ROUNDINGS * (variation + variation.quantile(TYPICAL)) + CONSTANT_ROUNDINGS * old.abs())
     return bool(((gaps <= rounding) & (before.isfinite() == now.isfinite())).all())
 
 

@@ -11,7 +11,6 @@ from torch.distributions import Distribution
 from torchgeowalk import checks, verdict
 from torchgeowalk.calls import build_target, resolve_space
 from torchgeowalk.functions import Function, call
-from torchgeowalk.gradients.score import log_mean_weight
 from torchgeowalk.identity import fingerprint_of
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.options import Device, Options, Path, Space
@@ -20,7 +19,7 @@ from torchgeowalk.runtime.precision import full_precision
 from torchgeowalk.runtime.tensorboard import Writer
 from torchgeowalk.sampling import Samples, sample
 from torchgeowalk.sampling.results import Result
-from torchgeowalk.volume.normalizer import WARM_ESS, Normalised, normalise
+from torchgeowalk.volume.normalizer import WARM_ESS, Normalised, normalise, with_gradient
 
 
 class Gibbs(Distribution):
@@ -109,8 +108,7 @@ class Gibbs(Distribution):
             self._earlier = self._known.draws
             verdict.warn(self._known.estimate.doubts)
         assert self._known is not None and self._known.draws is not None
-        value, scores = self._known.estimate.value, self._known.draws.scores()
-        return value if scores is None else value + log_mean_weight(scores).view_as(value)
+        return with_gradient(self._known.estimate.value, self._known.estimate.stderr, self._known.draws)
 
     def log_prob(self, value: Any) -> Tensor:
         """The normalised log density at points ``(..., *batch_shape, *shape)``; ``-inf`` outside the region."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchgeowalk import checks, verdict
 from torchgeowalk.calls import Call, open_call
 from torchgeowalk.functions import Function
+from torchgeowalk.gradients.attach import refusal
 from torchgeowalk.gradients.score import Score, log_mean_weight
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.options import Device, Options, Path, Space
@@ -33,6 +34,7 @@ WARM_ESS = 1000.0  # of the pilot in a training loop, whose own steps average th
 MOST_KEPT_NUMBERS = 2**22  # in the draws that give the gradient
 RANK_SLACK = 1.2  # each rank aims at its share of the error, so the pooled one may miss the goal slightly
 _PIECES = "Walkers did not reach all of the target: it may have separate pieces. Measure each in its own region."
+_FAILED = "This estimate failed, as its warning and its infinite stderr say, so it has no gradient."
 _UNEVEN = "A few islands dominate the estimate, so its error bar cannot be trusted. Use more walkers."
 
 
@@ -165,8 +167,7 @@ def normalise(name: str, space: Any, log_prob: Function | None, stderr: float | 
         evaluations = sum(ranks.gather(call.driver.evaluations))
     short = error > (stderr or math.inf) * (RANK_SLACK if ranks.size > 1 else 1)
     doubts += verdict.doubts((short, f"The standard error is {error.max():.3g}, short of {stderr}."))
-    if (scores := pilot.scores()) is not None:
-        value = value + log_mean_weight(scores)
+    value = with_gradient(value, error, pilot)
     lead = () if batch else 0
     estimate = Estimate(
         value=value.to(target.beta.dtype)[lead],
@@ -178,6 +179,14 @@ def normalise(name: str, space: Any, log_prob: Function | None, stderr: float | 
         warm=pilot.warm,
     )
     return Normalised(estimate, pilot, call.fingerprint)
+
+
+def with_gradient(value: Tensor, error: Tensor, draws: Samples) -> Tensor:
+    """A log normaliser, whose gradient is the mean score of the draws. One that failed has none."""
+    if (scores := draws.scores()) is None:
+        return value
+    term = log_mean_weight(scores).view_as(value)
+    return value + (term if error.isfinite().all() else refusal(term, _FAILED, [term]))
 
 
 def _closed_form(call: Call) -> Estimate | None:
