@@ -51,12 +51,14 @@ def has_moving_jump(function: Function, lines: Lines, q: Tensor) -> bool:
     floor = floor.clamp_min(torch.finfo(floor.dtype).tiny)
 
     start = q.new_zeros(q.shape[:2])
-    matters = effect(start, start + 1) > 1
-    if not matters.any():
+    effects = effect(start, start + 1)
+    if not (effects > 1).any():
         return False
-    index = matters.byte().argsort(dim=1, descending=True, stable=True)[:, :_BISECTED]
+    # A large jump stands out among the effects, and a small one is found among the first that matter.
+    orders = (ranked.argsort(dim=1, descending=True, stable=True) for ranked in (effects, (effects > 1).byte()))
+    index = torch.cat([order[:, :_BISECTED] for order in orders], 1)
     q, z = (part.take_along_dim(index.unsqueeze(-1), 1) for part in (q, z))
-    start, width = start[:, :_BISECTED], 1.0
+    start, width = start.take_along_dim(index, 1), 1.0
     for _ in range(_HALVINGS):
         width /= 2
         middle = start + width
