@@ -144,8 +144,9 @@ class Objective:
         self.context.count(count)
         self.effort += (count + CALL_COST) * (GRADIENT_COST if gradient else 1)
         compiler.spend(compiler.estimate(1, x.numel()))
-        if compiler.active and count > 1 and not self.manifold.is_complex:
-            # Populations grow and islands retire, so one graph must serve every count.
+        if compiler.active and count > 1 and not self.manifold.is_complex and len(x) not in x.shape[1:]:
+            # Populations grow and islands retire, so one graph must serve every count. A graph that is traced at a
+            # count equal to one of the point's sizes may confuse the two.
             steps = None if steps is None else any_count(steps)
             scored = compiler(_score)(self.target, any_count(x), steps, self._stand_in, gradient)
         else:
