@@ -268,3 +268,22 @@ def test_a_kernel_that_needs_gradients_is_refused():
         Annealing([plain(1.0)], kernel=gw.kernels.Hamiltonian())
     with pytest.raises(TypeError, match="kernel must be an instance"):
         Annealing([plain(1.0)], kernel=gw.kernels.GeodesicWalk)
+
+
+@pytest.mark.parametrize(
+    "kernel", [gw.kernels.Slice(), gw.kernels.HitAndRun(), gw.kernels.Slice(shaped=True)], ids=repr
+)
+def test_walkers_that_start_at_one_point_get_away(kernel):
+    w = torch.nn.Parameter(torch.full((15,), 0.3))
+    schedule = gw.schedules.Geometric(0.1, 0.9)
+    optimizer = gw.optim.GeodesicAnnealing([w], walkers=16, vectorize=True, seed=0, kernel=kernel, schedule=schedule)
+    losses = [optimizer.step(lambda: (w - 2).square().mean()) for _ in range(40)]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_a_loss_that_levels_off_does_not_send_the_weights_away():
+    w = torch.nn.Parameter(torch.ones(5))
+    optimizer = gw.optim.GeodesicAnnealing([w], walkers=16, vectorize=True, seed=0, kernel=gw.kernels.GeodesicWalk())
+    for _ in range(8):
+        loss = optimizer.step(lambda: w[0] / w.norm())
+    assert loss < -0.9 and w.norm() < 100

@@ -53,11 +53,11 @@ class Kernel:
     def check(self, target: Target) -> None:
         """Raise an error if this kernel cannot be exact on the target."""
 
-    def preconditioned(self) -> Self:
-        """This kernel, with a learned preconditioner."""
-        shaped = copy.copy(self)
-        object.__setattr__(shaped, "shaped", True)
-        return shaped
+    def preconditioned(self, shaped: bool = True) -> Self:
+        """This kernel, with a learned preconditioner or without."""
+        kernel = copy.copy(self)
+        object.__setattr__(kernel, "shaped", shaped)
+        return kernel
 
     def start(self, target: Target, step: Tensor) -> Tuning:
         """The first tuning, from a guess at a good step."""

@@ -94,9 +94,11 @@ def conclude(search: Search, reason: str) -> tuple[Minimum, list[verdict.Doubt]]
     elif reason in ("stalled", "agreement"):
         reason = "agreement" if not unsure.any() else "flat" if stopping.flat(problem)[unsure].all() else "stalled"
     index = int(unsure.int().argmax())
+    islands = problem.archive.islands[index]
+    support = f"which {agreeing[index]} of {islands} islands reached" if islands else "as no island came to an end"
     message = (
-        f"gw.anneal cannot vouch for its best value, {best[index]:.10g}, which {agreeing[index]} of "
-        f"{problem.archive.islands[index]} islands reached in {evaluations:,} evaluations. {_ADVICE.get(reason)}"
+        f"gw.anneal cannot vouch for its best value, {best[index]:.10g}, {support} in {evaluations:,} evaluations. "
+        f"{_ADVICE.get(reason)}"
     )
     doubts = verdict.doubts((unsure.cpu(), message + (_NEEDLES if needles[index] else "")))
     return minimum(search, reason, ~unsure), doubts

@@ -33,7 +33,13 @@ MOST_EVALUATIONS = 3_000_000  # in a run with no limit
 class _Scaled(Geodesics):
     """The walk of a product whose factors have their own step sizes."""
 
-    scale: Tensor
+    scale: Tensor | float
+    #: Caps the step. Where the loss levels off, every move is accepted, and tuning would send the weights to infinity.
+    extent: float
+
+    @property
+    def longest_step(self) -> float:
+        return min(self.extent, self.manifold.longest_step)
 
     def walk(self, q: Tensor, z: Tensor, step: Tensor) -> tuple[Tensor, Tensor | float]:
         return super().walk(q, z * self.scale, step)
@@ -130,8 +136,9 @@ class PopulationAnnealing(Solver):
                 step = torch.full_like(target.beta, state["step"] / math.sqrt(problem.manifold.dim))
                 population.tuning = self.kernel.start(population.target, step)
                 smc.adapt_preconditioner(population)
-        if objective.scale is not None and isinstance(population.target.motion, Geodesics):
-            population.target = population.target.but(motion=_Scaled(problem.manifold, objective.scale))
+        if self.online and isinstance(population.target.motion, Geodesics):
+            scale = 1.0 if objective.scale is None else objective.scale
+            population.target = population.target.but(motion=_Scaled(problem.manifold, scale, problem.extent))
         _note(problem, population)
         if "range" not in state:
             highest = population.state.energy.flatten(1).nan_to_num(posinf=-math.inf).amax(-1)

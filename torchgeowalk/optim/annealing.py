@@ -282,5 +282,7 @@ class GeodesicAnnealing(AnnealingOptimizer):
         # Only the paper's schedule and the adaptive one rely on each stage reaching its equilibrium.
         steps = None if self.schedule is None or isinstance(self.schedule, GoyalShetty) else 1
         kernel, schedule = self.kernel or GeodesicWalk(), self.schedule or Adaptive()
+        if kernel.shaped is None and joint.manifold.exact:  # so few walkers cannot give a covariance
+            kernel = kernel.preconditioned(False)
         solver = PopulationAnnealing(kernel, schedule, x[None, None], steps, online=True, first_stage=run["steps"])
         return annealing_step(objective, extent, run["memory"], walkers, solver)

@@ -165,7 +165,8 @@ def fit_preconditioner(motion: Preconditioned, offsets: Tensor, forces: Tensor |
     n, m = offsets.shape[-2:]
     offsets, forces = tamed(offsets), None if forces is None else tamed(forces)
     old = motion.covariance if motion.root.ndim == 2 else motion.covariance.diagonal(dim1=-2, dim2=-1)
-    variance = offsets.square().mean(-2) + LEAST_SHRINKAGE * old
+    coincide = (offsets == offsets[..., :1, :]).flatten(-2).all(-1, keepdim=True)  # and so say nothing of the spread
+    variance = torch.where(coincide, old, offsets.square().mean(-2) + LEAST_SHRINKAGE * old)
     fisher = 1 / variance if forces is None else forces.square().mean(-2)
     scale = (0.5 * (1 / variance + fisher)).rsqrt()
     parts = [scale, 1 / scale, scale * scale]
