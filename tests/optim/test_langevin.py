@@ -125,6 +125,17 @@ def test_a_large_matrix_takes_long_steps_and_stays_orthogonal(shape):
     torch.testing.assert_close(x.mT @ x, torch.eye(shape[1]))
 
 
+@pytest.mark.parametrize("length", [0.01, 3.0, 30.0])
+def test_a_rotation_steps_on_a_card_without_lu(length, monkeypatch):
+    x, a = devices.randn(2, 3, 24, 24, seed=0)
+    x, a = torch.linalg.qr(x)[0], a - a.mT
+    a = length * a / a.norm(dim=(1, 2), keepdim=True)
+    cayley = torch.linalg.solve(torch.eye(24) - a / 2, x + a @ x / 2)
+    monkeypatch.setattr("torchgeowalk.manifolds.linalg.on_host", lambda x: False)
+    monkeypatch.delattr(torch.linalg, "solve_ex")
+    torch.testing.assert_close(gw.SpecialOrthogonal(24).momentum().advance(x, a, 1.0)[0], cayley)
+
+
 def test_it_slides_along_the_boundary_of_a_region():
     x = torch.nn.Parameter(torch.tensor([0.0, -0.9]))
     optimizer = Langevin(

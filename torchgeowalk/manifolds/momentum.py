@@ -71,7 +71,7 @@ class FrameMomentum(Momentum):
 
     def __init__(self, manifold: "Manifold") -> None:
         super().__init__(manifold)
-        self.key = type(manifold), manifold.shape
+        self.key = id(type(manifold)), manifold.shape
 
     def blend(self, x: Tensor, m: Tensor, gradient: Tensor, beta: Tensor | float) -> tuple[Tensor, Tensor]:
         blended = self.manifold.proju(x, gradient.lerp(m, beta))
@@ -112,6 +112,12 @@ class RotationMomentum(FrameMomentum):
         return g.lerp(m, beta), g.square_().mul_(2 * self.manifold.dim * self.weight)
 
     def advance(self, x: Tensor, m: Tensor, rate: Tensor | float) -> tuple[Tensor, Tensor]:
+        if not linalg.on_host(x):  # a card's LU synchronises, so the step is (I - a²/4)⁻¹ (a + a²/2) x
+            a = rate * m
+            square = a @ a
+            factor = torch.linalg.cholesky_ex(linalg.eye(a) - square / 4)[0]  # no eigenvalue is below 1
+            half = torch.linalg.solve_triangular(factor, (a + square / 2) @ x, upper=False)
+            return x + torch.linalg.solve_triangular(factor.mT, half, upper=True), m
         # (I - a/2)⁻¹ (I + a/2) x is 2 (I - a/2)⁻¹ x - x. torch solves the transposed system faster.
         system = (rate * m).mul_(-0.5)
         system.diagonal(dim1=-2, dim2=-1).fill_(1)
