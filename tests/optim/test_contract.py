@@ -98,7 +98,7 @@ def test_the_global_generator_is_neither_read_nor_moved(build):
 def test_seeds_differ(build):
     models = Network(), Network()
     for seed, model in enumerate(models):
-        train(model, build(model.parameters(), seed=seed), range(25))
+        train(model, build(model.parameters(), total_steps=200, seed=seed), range(25))
     assert not equal(*models)
 
 
@@ -211,6 +211,18 @@ def test_a_key_that_only_adam_honours_is_refused(build):
         build([{"params": Network().parameters(), "amsgrad": True}])
 
 
+@pytest.mark.parametrize("setting", [{"total_steps": 50}, {"schedule": gw.schedules.Geometric(1, 1)}], ids=str)
+def test_a_group_cannot_set_what_belongs_to_the_run(build, setting):
+    words = f"all groups share one {next(iter(setting))}"
+    with pytest.raises(ValueError, match=words):
+        build([{"params": Network().parameters(), **setting}])
+    build([{"params": Network().parameters(), **setting}], **setting)  # as ZeroRedundancyOptimizer passes it
+    optimizer = build((model := Network()).parameters())
+    optimizer.param_groups[0].update(setting)
+    with pytest.raises(ValueError, match=words):
+        train(model, optimizer, [0])
+
+
 def closure_of(optimizer, loss):
     def closure():
         optimizer.zero_grad()
@@ -235,6 +247,29 @@ def test_a_groups_manifold_constrains_a_plain_weight(build, manifold, shape):
     assert optimizer.param_groups[0]["manifold"] is manifold
     with pytest.raises(ValueError, match="saved with the manifold"):
         build([weight]).load_state_dict(saved)
+
+
+def test_the_advice_for_a_groups_manifold_works(build):
+    layer = torch.nn.Linear(8, 4)
+
+    def fresh():
+        return build([{"params": [layer.weight], "manifold": geoopt.Stiefel()}])
+
+    optimizer = fresh()
+    layer.reset_parameters()
+    with pytest.raises(ValueError, match="Build the optimizer after that"):
+        optimizer.step(closure_of(optimizer, layer.weight.sum))
+    optimizer = fresh()
+    optimizer.step(closure_of(optimizer, layer.weight.sum))
+    torch.testing.assert_close(layer.weight @ layer.weight.mT, torch.eye(4))
+
+
+def test_a_padding_row_on_a_sphere_is_explained_at_once(build):
+    table = torch.nn.Embedding(10, 4, padding_idx=0)
+    before = table.weight.detach().clone()
+    with pytest.raises(ValueError, match=r"no nearest point.*padding_idx"):
+        build([{"params": table.parameters(), "manifold": geoopt.Sphere()}])
+    assert torch.equal(table.weight, before)
 
 
 def test_bad_manifolds(build):

@@ -43,6 +43,14 @@ def test_maximize_and_decoupled_decay_on_a_curved_space():
     assert y[1] > 0.999
 
 
+@pytest.mark.parametrize("kernels", [{"foreach": True}, {"fused": True}, {"foreach": False, "fused": None}], ids=str)
+def test_adams_keywords_that_change_no_result_are_accepted(kernels):
+    usual, other, neutral = Network(), Network(), {"amsgrad": False, "capturable": False, "differentiable": False}
+    train(usual, Langevin(usual.parameters()), range(3))
+    train(other, Langevin(other.parameters(), **kernels, **neutral), range(3))
+    assert equal(usual, other)
+
+
 def test_momentum_is_the_first_beta():
     x, y = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
     optimizer = Langevin([{"params": [x]}, {"params": [y], "momentum": 0.25}], momentum=0.5)
@@ -62,6 +70,9 @@ def test_momentum_is_the_first_beta():
         ({"betas": (0.5, 0.5), "momentum": 0.1}, ValueError, "Keep one"),
         ({"eps": -1}, ValueError, "eps must"),
         ({"maximize": "yes"}, TypeError, "True or False"),
+        ({"amsgrad": True}, ValueError, "does not support Adam's amsgrad=True"),
+        ({"capturable": True}, ValueError, "capturable=True"),
+        ({"differentiable": True}, ValueError, "differentiable=True"),
     ],
 )
 def test_bad_arguments(options, error, words):

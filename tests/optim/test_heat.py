@@ -90,3 +90,38 @@ def test_a_network_is_not_heated_unless_asked(lr):
         losses.append(nn.functional.cross_entropy(model(x), labels).item())
     assert heated == [False, False, True]
     assert losses[1] < losses[0] + 0.01
+
+
+@pytest.mark.parametrize("total_steps", [None, 300])
+@pytest.mark.parametrize("manifold", [geoopt.Euclidean(), geoopt.PoincareBall()], ids=str)
+def test_a_convex_problem_is_left_to_adam_unless_asked(manifold, total_steps):
+    goal = 0.1 * devices.randn(10, 4, seed=0)
+
+    def end(kind, **options):
+        x = geoopt.ManifoldParameter(torch.zeros(10, 4), manifold=manifold)
+        descend(kind([x], 0.05, **options), lambda: (x - goal).square().sum(), 50)
+        return x.data
+
+    adam = end(geoopt.optim.RiemannianAdam)
+    torch.testing.assert_close(end(Langevin, total_steps=total_steps, seed=0), adam)
+    assert (end(Langevin, total_steps=total_steps, heat=2.0, seed=0) - goal).norm() > 2 * (adam - goal).norm()
+
+
+@pytest.mark.parametrize(("total_steps", "plain"), [(None, 1), (140, 1), (300, 1000)], ids=["endless", "short", "flat"])
+def test_there_is_no_kick_where_no_heat_could_follow(total_steps, plain):
+    ends = []
+    for heat in (0.0, 1.0):
+        (spins, energies), x = glass(1), nn.Parameter(torch.ones(plain))
+        optimizer = Langevin([spins, x], 0.2, heat=heat, total_steps=total_steps, seed=0)
+        descend(optimizer, lambda: energies().sum() + x.square().sum(), 50)  # noqa: B023
+        ends.append(spins.data)
+    assert torch.equal(*ends)
+
+
+def test_a_plain_parameter_stays_cold_beside_heated_points():
+    (spins, energies), ours, theirs = glass(1), nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
+    optimizer = Langevin([spins, ours], 0.2, total_steps=300, seed=0)
+    descend(optimizer, lambda: energies().sum() + ours.square().sum(), 60)
+    descend(torch.optim.Adam([theirs], 0.2), lambda: theirs.square().sum(), 60)
+    assert optimizer.temperature > 0
+    torch.testing.assert_close(ours, theirs)

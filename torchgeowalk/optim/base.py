@@ -50,6 +50,7 @@ class AnnealingOptimizer(torch.optim.Optimizer):
     """
 
     _kind: str
+    #: Attributes that belong to the whole run. Copies keep them, and a group cannot set them.
     _copied: tuple[str, ...] = ("schedule", "total_steps", "distributed", "_run")
     #: Whether the optimizer keeps tensors for each parameter in ``state``, sharded as the parameter is.
     _per_parameter = False
@@ -166,6 +167,13 @@ class AnnealingOptimizer(torch.optim.Optimizer):
         for key, neutral in ADAM_KEYS.items():
             if key not in self.defaults and group.get(key, neutral) != neutral:
                 raise ValueError(f"A group has {key}={group[key]!r}, which {self._kind} does not support. Remove it.")
+        for key in self._copied:
+            # ZeroRedundancyOptimizer repeats the optimizer's own arguments in every group.
+            if key in group and group[key] != getattr(self, key):
+                raise ValueError(
+                    f"A group has {key}={group[key]!r}, but all groups share one {key}. Remove it from the group, "
+                    f"and pass it as {self._kind}(..., {key}=...)."
+                )
 
     # Checkpoints and copies
 

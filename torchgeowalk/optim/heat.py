@@ -1,9 +1,12 @@
 """The default temperature, which is set by distances, and so needs no scale for the loss.
 
 A run is divided into windows. The first is plain descent, and the distance that it covers is the size of a basin.
-Then the parameters get one random kick. If the second window undoes most of it, the loss confines them in most
-directions: they are in a local minimum, and heat can help. If the kick stays, as it does in a network's many flat
-directions, noise would only pile up there, and the run stays a descent.
+Then the points on compact manifolds get one random kick. If the second window undoes most of it, the loss confines them
+in most directions: they are in a local minimum, and heat can help. If the kick stays, as it does in a network's many
+flat directions, noise would only pile up there, and the run stays a descent.
+
+Other parameters are heated only on request. A convex loss confines them too, and heat would take the steps and the
+rate that its descent needs. Nor is a run of unknown length heated unasked, since it could end while hot.
 
 Heat is an amplitude: the distance by which thermal motion would displace a point in its basin. It starts at a share
 of the basin's size, as in Lindemann's criterion for melting, and falls linearly to zero. It is lowered sooner if a
@@ -20,18 +23,17 @@ from torch import Tensor
 
 from torchgeowalk import _compat
 from torchgeowalk.manifolds.momentum import Momentum
-from torchgeowalk.optim.members import Member, sample_of, sampled
+from torchgeowalk.optim.members import Member, sampled
 from torchgeowalk.optim.updates import Batch, largest_in_point
 from torchgeowalk.randomness import Randomness
 
-DEFAULT_STEPS = 200  # without total_steps, heat is over before even a short loop is likely to end
+DEFAULT_STEPS = 200  # without total_steps, heat that is asked for is over before a short loop is likely to end
 WINDOWS, SHORTEST_WINDOW = 20, 20  # descent and the kick take a tenth of a run; momentum needs 20 steps to turn
 LONGEST_WINDOW = 200  # over longer times, even a network forgets a kick
 HOT_SHARE = 0.8  # the rest of the run descends to the bottom of the last basin
 LEAST_COLD = 100  # steps, in which the default momentum loses all but 3e-5 of its energy
 AMPLITUDE, OPEN_AMPLITUDE = 0.32, 0.12  # of the descent's distance; less where points could escape to infinity
 PACE, OPEN_PACE = 2.0, 0.5  # times the amplitude, added to lr: at a small lr, thermal motion would be too slow to mix
-KICKED = 2048  # plain entries in all: enough for the test, and too few to change how a large network trains
 CONFINED = 0.65  # the share of the kick that may remain: networks mostly keep over 0.7, glasses and clusters under 0.5
 HOT_BETAS = 0.9, 0.98  # the second moment must keep up with the temperature
 NOISE_EVERY = 8  # normals cost four fused steps, and momentum smooths kicks over ten steps anyway
@@ -39,17 +41,18 @@ NOISE_EVERY = 8  # normals cost four fused steps, and momentum smooths kicks ove
 
 @dataclass(frozen=True)
 class Timeline:
-    """The length of a window, and the steps at which heat starts and ends."""
+    """The length of a window, and the steps at which heat starts and ends, and whether the run's length is known."""
 
     window: int
     start: int
     end: int
+    known: bool
 
     @classmethod
     def of(cls, total_steps: int | None) -> "Timeline":
         total = total_steps or DEFAULT_STEPS
         window = min(max(total // WINDOWS, SHORTEST_WINDOW), LONGEST_WINDOW)
-        return cls(window, 2 * window, min(int(HOT_SHARE * total), total - LEAST_COLD))
+        return cls(window, 2 * window, min(int(HOT_SHARE * total), total - LEAST_COLD), total_steps is not None)
 
     def level(self, step: int) -> float:
         """The amplitude, as a share of its first value."""
@@ -92,11 +95,10 @@ class Noise:
 def regulate(members: list[Member], step: int, timeline: Timeline, noise: Noise) -> None:
     """Measure at the end of a window, and set each parameter's ``amplitude``. It reads the device once."""
     members = [member for member in members if member.group["heat"] > 0 and not member.slot.parameter.is_meta]
-    share = KICKED / max(sum(member.slot.manifold.size for member in members), 1)
     if step == timeline.window:
-        _kick(members, share, noise)
+        _kick(members, timeline.known and _open_dim(members) < CONFINED * _dim(members), noise)
     elif step == timeline.start:
-        _decide(list(filter(_hot, members)), share)
+        _decide(members)
     else:
         for pool, (moved,) in _pooled((member, [member.displacement().square()]) for member in filter(_hot, members)):
             for member in pool:
@@ -107,6 +109,15 @@ def regulate(members: list[Member], step: int, timeline: Timeline, noise: Noise)
 
 def _hot(member: Member) -> bool:
     return member.state["amplitude"] > 0
+
+
+def _dim(members: Iterable[Member]) -> int:
+    return sum(member.slot.manifold.dim for member in members)
+
+
+def _open_dim(members: list[Member]) -> int:
+    """The dimensions that are not tested, and count as if they had kept all of a kick."""
+    return _dim(member for member in members if not member.momentum.manifold.compact)
 
 
 def _pooled(rows: Iterable[tuple[Member, list[Tensor]]]) -> list[tuple[list[Member], list[float]]]:
@@ -128,12 +139,6 @@ def _pooled(rows: Iterable[tuple[Member, list[Tensor]]]) -> list[tuple[list[Memb
     return results
 
 
-def _kicked(member: Member, share: float) -> int:
-    """How many of the sampled entries the kick moves. A point on a manifold moves as a whole."""
-    entries = len(member.state["kick"])
-    return min(math.ceil(share * member.slot.manifold.size), entries) if member.slot.plain else entries
-
-
 def _direction(member: Member, noise: Noise) -> Tensor:
     """Of unit length at each point that has had a gradient. For a plain parameter, only its sampled entries."""
     momentum, squares, gradient = member.momentum, member.whole("exp_avg_sq"), member.slot.parameter.grad
@@ -145,8 +150,9 @@ def _direction(member: Member, noise: Noise) -> Tensor:
     return noise.direction(momentum, member.read()) * live
 
 
-def _kick(members: list[Member], share: float, noise: Noise) -> None:
-    """Measure the descent, and push by the amplitude that heat would have."""
+def _kick(members: list[Member], testing: bool, noise: Noise) -> None:
+    """Measure the descent. Push points that are to be tested, and those that have not moved, as on a saddle."""
+    members = [member for member in members if not member.slot.plain or member.group["heat"] > 1]
 
     def squares(member: Member) -> list[Tensor]:
         # A unit vector's entries turn the distance in coordinates into the manifold's.
@@ -160,37 +166,34 @@ def _kick(members: list[Member], share: float, noise: Noise) -> None:
             state, momentum, lr = member.state, member.momentum, float(member.group["lr"])
             amplitude = distance * (AMPLITUDE if momentum.manifold.compact else OPEN_AMPLITUDE)
             state.update(distance=math.sqrt(moved), amplitude=amplitude)
-            if lr == 0:
+            tested = testing and momentum.manifold.compact
+            if lr == 0 or member.slot.plain or not (tested or distance == 0):
                 continue
-            x, push, length = member.read(), _direction(member, noise), AMPLITUDE * distance or lr
-            if member.slot.plain:
-                count = _kicked(member, share)
-                member.write(x.flatten().index_add(0, sample_of(x)[:count], length * push[:count]).view(x.shape))
-            else:
-                y = momentum.advance(x, momentum.stored(x, push), length)[0]
-                member.write(torch.where(largest_in_point(momentum, push.abs()) > 0, y, x))
+            x, push = member.read(), _direction(member, noise)
+            y = momentum.advance(x, momentum.stored(x, push), amplitude or lr)[0]
+            member.write(torch.where(largest_in_point(momentum, push.abs()) > 0, y, x))
             state["kick"] = sampled(member.read()) - state["anchor"]
 
 
-def _decide(members: list[Member], share: float) -> None:
+def _decide(members: list[Member]) -> None:
     """Keep the heat if the kick was undone. One decision serves all parameters, as a few in any network are stiff."""
 
     def products(member: Member) -> list[Tensor]:
-        count = _kicked(member, share)
-        change, kick = member.displacement()[:count], member.state["kick"][:count]
+        change, kick = member.displacement(), member.state["kick"]
         return [change * kick, kick.square(), (change * kick).square(), (kick != 0).to(kick.dtype)]
 
-    total = remaining = variance = 0.0
+    total = remaining = float(_open_dim(members))
+    members, variance = list(filter(_hot, members)), 0.0
     for pool, (along, square, spread, live) in _pooled((member, products(member)) for member in members):
         if square > 0:
-            weight = live * sum(member.slot.manifold.dim for member in pool)
+            weight, count = live * _dim(pool), sum(len(member.state["kick"]) for member in pool)
             total += weight
             remaining += weight * along / square
-            variance += (weight / square) ** 2 * max(spread - along**2, 0) / sum(_kicked(m, share) for m in pool)
+            variance += (weight / square) ** 2 * max(spread - along**2, 0) / count
     confined = remaining + math.sqrt(variance) < CONFINED * total
     for member in members:
         state = member.state
-        if not confined:  # only heat above the default is applied
+        if not (confined and member.momentum.manifold.compact):  # only heat above the default is applied
             state["amplitude"] *= math.sqrt(max(1 - 1 / member.group["heat"], 0))
         if _hot(member):  # the first gradients can be far larger than any that follow
             state.update(step=0, exp_avg=state["exp_avg"].zero_(), exp_avg_sq=state["exp_avg_sq"].zero_())

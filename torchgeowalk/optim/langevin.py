@@ -47,27 +47,32 @@ class AnnealedLangevin(AnnealingOptimizer):
 
         v ← β v - h g + sqrt(2 (1 - β) h T) z,   h = lr (1 - β) / s,   x ← retraction_x(v).
 
-    By default the first twentieth of a run is plain descent, and the next tests whether a random kick is undone. If
-    it is, the parameters are in a local minimum, and are heated until they move by a share of the distance that they
-    descended. If not, as in most networks, the run stays Adam's. Neither needs a scale for the loss.
+    By default the first twentieth of a run is plain descent, and the next tests whether a random kick to the points on
+    compact manifolds is undone. If it is, they are in a local minimum, and are heated until they move by a share of
+    the distance that they descended. If not, as in most networks, the run stays Adam's. Neither needs a scale for the
+    loss. Other parameters, plain ones included, follow Adam unless ``heat`` is above 1.
 
     Args:
         params: Any mix of ``geoopt.ManifoldParameter`` and plain parameters, named or in groups. A group may carry
             any of the arguments from ``lr`` to ``maximize``, a ``"manifold"`` and a ``"region"``.
         lr: As for ``RiemannianAdam``: about the longest step of a coordinate, or of a point on a manifold.
-        heat: Multiplies the default temperature. 0 is plain descent. What exceeds 1 is applied whatever the test says.
+        heat: Multiplies the default temperature. 0 is plain descent. What exceeds 1 is applied to any parameter,
+            whatever the test says.
         betas: The decay of the averages of g and of its square.
         eps: Added to s.
         weight_decay: Adds ``weight_decay * x`` to the gradient, as ``Adam`` does.
         decoupled_weight_decay: Shrinks the weights instead, as ``AdamW`` does.
         maximize: Raise the loss.
-        total_steps: The length of the loop, whose last fifth is cold. Without it, heat ends by step 100.
+        total_steps: The length of the loop, whose last fifth is cold. Without it, only ``heat`` above 1 is applied,
+            and it ends by step 100.
         schedule: In place of ``heat``, temperatures in the loss's units, one for each step. As ``lr`` goes to 0 at a
             fixed T, the law of x then tends to exp(-loss / T) against the volume.
         momentum: Another name for ``betas[0]``.
         seed: By default it is drawn once from torch's global generator, which is not used again.
         writer: A ``SummaryWriter`` or a directory.
         distributed: If a process group exists, all ranks take the first one's seed, so that replicas stay equal.
+        foreach, fused: Adam's choice of kernels. They have no effect, as the fastest is always taken.
+        amsgrad, capturable, differentiable: Adam's, of which only False is supported.
 
     References:
         Bécigneul and Ganea (2019), Riemannian adaptive optimization methods.
@@ -103,7 +108,15 @@ class AnnealedLangevin(AnnealingOptimizer):
         seed: int | None = None,
         writer: "Writer | None" = None,
         distributed: bool = True,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        amsgrad: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
     ) -> None:
+        for name, value in {"amsgrad": amsgrad, "capturable": capturable, "differentiable": differentiable}.items():
+            if value:
+                raise ValueError(f"{self._kind} does not support Adam's {name}={value!r}. Remove it.")
         defaults = {"lr": lr, "heat": heat, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"decoupled_weight_decay": decoupled_weight_decay, "maximize": maximize}
         if momentum is not None:

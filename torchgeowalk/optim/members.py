@@ -161,11 +161,7 @@ def _rows(gradient: Tensor, x: Tensor, m: Tensor, v: Tensor, remainder: Tensor |
     return Operands(parts[0], gradient.values(), parts[1], parts[2], None if remainder is None else parts[3], store)
 
 
-def sample_of(x: Tensor) -> Tensor:
-    """A fixed choice of distinct positions in ``x.flatten()``."""
-    return torch.arange(min(x.numel(), SAMPLE), device=x.device) * SCATTER % x.numel()
-
-
 def sampled(x: Tensor) -> Tensor:
+    """A fixed choice of distinct entries."""
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-    return x.flatten()[sample_of(x)]
+    return x.flatten()[torch.arange(min(x.numel(), SAMPLE), device=x.device) * SCATTER % x.numel()]

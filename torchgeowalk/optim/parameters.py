@@ -77,10 +77,7 @@ class Slot:
         try:
             x = self._accepted(x)
         except ValueError as error:
-            raise ValueError(
-                f"The value of {self.name} is not on {self.manifold}. An initialiser or a checkpoint may have "
-                f"overwritten it. Project it first: p.data.copy_(p.manifold.projx(p.data))."
-            ) from error
+            raise ValueError(f"The value of {self.name} is not on {self.manifold}. {self._remedy(x)}") from error
         if self.region is not None and not self.inside(x).all():
             raise ValueError(f"The value of {self.name} is outside its region, {self.region}. Start it inside.")
         return x
@@ -88,12 +85,28 @@ class Slot:
     def constrain(self) -> None:
         """Move the parameter to the nearest point of the manifold, unless it is on it."""
         x = self.read()
+        if not self._is_on(x) and self._is_on(nearest := self.manifold.projx(x)):
+            self.write(nearest)
+
+    def _remedy(self, x: Tensor) -> str:
+        if not x.isfinite().all():
+            return "It has entries that are not finite."
+        if not self._is_on(self.manifold.projx(x)):
+            return (
+                "It has no nearest point there, as a row of zeros has none on a sphere. Give such rows other values "
+                "first. An Embedding's padding_idx row is one: mask its outputs, as it cannot stay zero."
+            )
+        cause = "An initialiser or a checkpoint may have overwritten it."
+        if hasattr(self.parameter, "manifold"):
+            return f"{cause} Project it first: p.data.copy_(p.manifold.projx(p.data))."
+        return f'{cause} Build the optimizer after that, with a "manifold" in the group, which projects it.'
+
+    def _is_on(self, x: Tensor) -> bool:
         try:
             self._accepted(x)
         except ValueError:
-            nearest = self.manifold.projx(x)
-            if nearest.isfinite().all():
-                self.write(nearest)
+            return False
+        return True
 
     def _accepted(self, x: Tensor) -> Tensor:
         if self.parameter.dtype != working(self.parameter.dtype):
