@@ -48,7 +48,7 @@ def test_an_optimizer_goes_on(folder, name):
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
     stored = saved["optimizer"]
-    run = stored["annealing"]["run"] if "annealing" in stored else stored["param_groups"][0]["annealing"]["run"]
-    assert optimizer.temperature == float(run["temperature"])
+    run = stored["annealing"]["run"] if "annealing" in stored else stored["param_groups"][0]["annealing"][-1]
+    assert optimizer.temperature == float(run.get("temperature", 0))
     before = model.loss(networks.batch(0)).item()
     assert networks.train(model, optimizer, [0] * 35) < before and optimizer.run["steps"] == 40
