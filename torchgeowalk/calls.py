@@ -130,6 +130,7 @@ def build_target(name: str, space: Any, function: Function | None, options: Opti
     dtype, device = _placement(options, manifold, region)
     region = region and region.prepared(dtype, device, batch)
     manifold = manifold.current() if region is None else region.manifold
+    require_memory(f"batch={batch}", (batch or 1) * dtype.itemsize, device)
     beta = torch.ones(batch or 1, 1, 1, dtype=dtype, device=device)
     return Target(manifold, region, function, sampling, batch, Geodesics(manifold), beta)
 

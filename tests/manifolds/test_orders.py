@@ -107,4 +107,5 @@ def test_warm_starts_follow_a_law_out_of_its_first_chart():
         axis = torch.stack([angle.cos(), angle.sin(), 0 * angle]).cfloat()
         draws = gw.sample(space, lambda x, axis=axis: 100 * (x @ axis).abs().square(), init=draws, seed=0)
     laws.assert_right(draws.mean(lambda x: x[:, 1].abs().square()), 0.98)
-    assert draws.evaluations < 60_000  # a cold start takes several times that
+    search = 32 * 1024  # every start screens these points for new modes
+    assert draws.evaluations - search < 60_000  # a cold start takes several times that

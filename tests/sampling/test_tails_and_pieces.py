@@ -94,7 +94,8 @@ def test_a_batch_reports_a_lost_mode(init):
 
     with pytest.warns(gw.ConvergenceWarning, match="holds no walkers"):
         draws = gw.sample(gw.Sphere(10), lambda x: parts(x).logsumexp(-1), batch=12, walkers=512, init=init, seed=0)
-    share = draws.mean(lambda x: parts(x).softmax(-1)[..., 0])
+    with pytest.warns(gw.ConvergenceWarning, match="handful"):
+        share = draws.mean(lambda x: parts(x).softmax(-1)[..., 0])
     assert draws.converged[0] and ((share.value - 0.5).abs() < 4 * share.stderr)[draws.converged].all()
 
 

@@ -30,7 +30,9 @@ def test_a_wrong_jacobian_fails(monkeypatch):
     monkeypatch.setattr(
         Mixture,
         "log_density",
-        lambda self, q: log_density(self, q) + self.cover.log_jacobian(self.cover.offset(self.centers, q)),
+        lambda self, q: (
+            log_density(self, q) + self.parametrization.log_jacobian(self.parametrization.offset(self.centers, q))
+        ),
     )
     assert laws.errors(*volumes.estimate(volumes.rotations, torch.float32)).abs() > 4
 
