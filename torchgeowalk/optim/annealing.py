@@ -22,6 +22,7 @@ from torchgeowalk.optim.joint import Joint
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.runtime.memory import require_memory
+from torchgeowalk.runtime.precision import require_float64
 from torchgeowalk.runtime.ranks import Ranks
 from torchgeowalk.runtime.report import Report
 from torchgeowalk.runtime.tensorboard import Writer
@@ -140,6 +141,7 @@ class GeodesicAnnealing(AnnealingOptimizer):
         if layout != self._layout:
             joint = Joint(list(moving.values())) if moving else None
             if joint is not None:
+                require_float64("GeodesicAnnealing", joint.device)
                 walkers = self._population(joint)[0]
                 size = POPULATION_COPIES * walkers * joint.manifold.size * joint.dtype.itemsize
                 require_memory(f"walkers={walkers} for {joint.manifold.size:,} numbers", size, joint.device)
