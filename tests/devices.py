@@ -78,6 +78,8 @@ def rng_state():
 def main(device, first, *rest):
     sys.path[1:1] = [str(ROOT), str(ROOT / "scripts")]
     use(device)
+    # A device's autograd thread aborts the process if it is still freeing Python objects when a script ends.
+    torch.autograd.set_multithreading_enabled(False)
     if first == "-c":
         sys.argv = [first, *rest[1:]]
         exec(rest[0], {"__name__": "__main__"})
