@@ -158,18 +158,28 @@ def test_dependence_on_the_representative(manifold):
 
 
 @pytest.mark.parametrize(
-    ("space", "log_prob"),
+    "space",
     [
-        (gw.Euclidean(2), None),
-        (gw.Hyperbolic(3), None),
-        (gw.Polytope(gw.Euclidean(3), [[1, 0, 0]]), None),
-        (gw.Region(gw.Euclidean(3), lambda x: x[:, 0] > 0), None),
-        (gw.Euclidean(3), lambda x: -(x[:, 0] ** 2)),
+        gw.Euclidean(2),
+        gw.Hyperbolic(3),
+        gw.Polytope(gw.Euclidean(3), [[1, 0, 0]]),
+        gw.Region(gw.Euclidean(3), lambda x: x[:, 0] > 0),
     ],
 )
-def test_infinite_mass(space, log_prob):
+def test_infinite_volume(space):
     with pytest.raises(ValueError, match="infinite"):
-        gw.sample(space, log_prob, seed=0)
+        gw.sample(space, seed=0)
+
+
+def test_an_unused_parameter():
+    with pytest.warns(gw.ConvergenceWarning, match="mass is infinite"):
+        assert not gw.sample(gw.Euclidean(3), lambda x: -(x[:, 0] ** 2), seed=0).converged
+
+
+def test_an_oracle_too_wide_for_tempering_to_reach():
+    draws = gw.sample(gw.Region(gw.Euclidean(2), lambda x: x.abs().amax(-1) < 1e7), seed=0)
+    square = draws.mean(lambda x: (x[:, 0] / 1e7) ** 2)
+    assert draws.converged and abs(square.value - 1 / 3) < 4 * square.stderr and draws.evaluations < 1e7
 
 
 def test_a_step_that_is_never_accepted():

@@ -74,14 +74,15 @@ def test_pieces_whose_levels_differ_in_steepness(radius, given):
     assert_right(draws.mean(lambda x: x[:, 0] > 0), 1 / (1 + radius**20))
 
 
-def test_a_spike_on_a_flat_background():
+@pytest.mark.parametrize("seed", range(3))
+def test_a_spike_on_a_flat_background(seed):
     n, kappa = 8, 300.0
     height = math.log(0.3 / 0.7) - math.lgamma(n) + (n - 1) * math.log(kappa)
 
     def log_prob(x):
         return torch.nn.functional.softplus(kappa * (x[:, 0].abs().square() - 1) + height)
 
-    assert_right(gw.sample(gw.ComplexProjective(n), log_prob, seed=0).mean(lambda x: x[:, 0].abs() > 0.95), 0.3)
+    assert_right(gw.sample(gw.ComplexProjective(n), log_prob, seed=seed).mean(lambda x: x[:, 0].abs() > 0.95), 0.3)
 
 
 @pytest.mark.parametrize("init", [None, torch.eye(10)[:2].expand(12, 2, 10)], ids=["found", "given"])

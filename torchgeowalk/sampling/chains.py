@@ -211,29 +211,39 @@ class Chains:
     def acceptance(self) -> Tensor:
         return self.accepted.mean((1, 2)) / max(self.steps, 1)
 
+    @property
+    def _awaits_global_moves(self) -> bool:
+        """Whether they have had too few turns to judge. In a mode narrower than the kernel's step, only they move."""
+        return bool(self.population.global_moves) and self.count < FIRST_DRAWS
+
+    def _stuck(self) -> list[Doubt]:
+        acceptance, never_moved = self.acceptance, self.accepted[:, 0] < STUCK_SHARE / 2
+        if self.population.global_moves:
+            never_moved &= (self.points[0] == self.points[-1]).unsqueeze(-1).flatten(2).all(-1).to(never_moved.device)
+        still = never_moved.float().mean(-1)
+        some_stuck = (still > STUCK_SHARE + 2 / len(self.island)) & (acceptance * self.steps > FAIR_TRIAL)
+        message = (
+            f"Walkers are stuck: {still.max():.0%} never moved, and {acceptance.min():.2%} of steps were "
+            f"accepted. If you fixed the step, leave it to be tuned. Otherwise the density may have a spike or "
+            f"a pole, which other coordinates, such as a logarithm, would remove."
+        )
+        return verdict.doubts(((acceptance < STUCK_ACCEPTANCE) | some_stuck, message))
+
     def faults(self) -> list[Doubt]:
         """What is wrong in a way that more draws would not mend."""
-        acceptance, still = self.acceptance, (self.accepted < STUCK_SHARE / 2).float().mean((1, 2))
-        some_stuck = (still > STUCK_SHARE + 2 / len(self.island)) & (acceptance * self.steps > FAIR_TRIAL)
         divergent = self.divergent.mean((1, 2)) / self.steps
-        return self.warm.doubts + verdict.doubts(
-            (
-                (acceptance < STUCK_ACCEPTANCE) | some_stuck,
-                f"Walkers are stuck: {still.max():.0%} never moved, and {acceptance.min():.2%} of steps were "
-                f"accepted. If you fixed the step, leave it to be tuned. Otherwise the density may have a spike or "
-                f"a pole, which other coordinates, such as a logarithm, would remove.",
-            ),
-            (
-                divergent > DIVERGENT_SHARE,
-                f"{divergent.max():.0%} of trajectories diverged, so the target has stiff places that walkers may "
-                f"be missing. Reparametrise it, or compare with kernel=gw.kernels.Slice().",
-            ),
+        message = (
+            f"{divergent.max():.0%} of trajectories diverged, so the target has stiff places that walkers may "
+            f"be missing. Reparametrise it, or compare with kernel=gw.kernels.Slice()."
         )
+        stuck = [] if self._awaits_global_moves else self._stuck()
+        return self.warm.doubts + stuck + verdict.doubts((divergent > DIVERGENT_SHARE, message))
 
     def _shortfalls(self) -> list[Doubt]:
         """What is wrong in a way that a longer or larger run might mend."""
         diagnosis, turnover = self.diagnosis, min(4, max(LEAST_TURNOVER, TURNOVER_SHARE * self.count))
-        return verdict.doubts(
+        stuck = self._stuck() if self._awaits_global_moves else []
+        return stuck + verdict.doubts(
             (len(self.island) < 4, "With fewer than 4 walkers, convergence cannot be judged. Use more."),
             (diagnosis.drifting, "The draws still drift, so warm-up was too short. Ask for more draws."),
             (

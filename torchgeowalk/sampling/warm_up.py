@@ -119,8 +119,11 @@ class WarmingUp:
         if due and rounding_noise(context, population.target, population.state.point).min() > 0.5:
             return self._give_up_tempering()
         select_parametrization(context, population)
+        before = population.target.beta
         tempering_step(context, population, paths.adaptive_tempering())
         arrived = bool(population.target.beta.min() == 1)
+        if not arrived and torch.equal(population.target.beta, before):  # the step is lost to rounding
+            return self._give_up_tempering()
         wider = wider_reference(population, self.hot, arrived)
         if wider and flat_direction(context, population):  # no law is wide enough for that
             return self._give_up_tempering()
