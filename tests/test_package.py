@@ -28,6 +28,7 @@ LAYERS = [
     {"calls"},
     {"minimize"},
     {"sampling"},
+    {"distributions"},
     {"volume", "optim", "theory", "testing", "plot"},
 ]
 

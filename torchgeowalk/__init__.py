@@ -1,6 +1,6 @@
 """Sample, measure and minimise over regions of curved spaces."""
 
-from torchgeowalk import kernels, optim, plot, schedules, testing, theory
+from torchgeowalk import distributions, kernels, optim, plot, schedules, testing, theory
 from torchgeowalk.checks import ConvergenceWarning
 from torchgeowalk.functions import pointwise
 from torchgeowalk.manifolds import (
@@ -55,6 +55,7 @@ __all__ = [
     "Torus",
     "Unitary",
     "anneal",
+    "distributions",
     "from_geoopt",
     "kernels",
     "log_normalizer",

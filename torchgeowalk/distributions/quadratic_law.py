@@ -1,0 +1,69 @@
+"""What ``Bingham`` and ``MatrixFisher`` share: a matrix for a parameter, and a quadratic form that it defines."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgeowalk import _compat
+from torchgeowalk.distributions.base import ParametricDistribution
+from torchgeowalk.distributions.quadratic_form import QuadraticForm, decompose
+from torchgeowalk.distributions.support import Finite
+from torchgeowalk.manifolds import Manifold, linalg
+
+
+class QuadraticLaw(ParametricDistribution):
+    """The matrix is decomposed when the law is made, and again only after it has been edited in place."""
+
+    arg_constraints: dict[str, Any] = {"matrix": Finite(event_dim=2)}
+
+    def __init__(self, manifold: Manifold, matrix: Tensor, validate_args: bool | None) -> None:
+        super().__init__(manifold, validate_args, matrix=matrix)
+        self._decompose()
+
+    @property
+    def matrix(self) -> Tensor:
+        return self._parameter("matrix")
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        raise NotImplementedError(
+            f"{type(self).__name__} has no reparametrised draws. Use sample, and for the gradient of an expectation, "
+            f"weight by log_prob: (f(x).detach() * law.log_prob(x)).mean()."
+        )
+
+    def _symmetric(self, matrix: Tensor) -> Tensor:
+        """The matrix of the quadratic form, from the parameter."""
+        raise NotImplementedError
+
+    def _decompose(self) -> None:
+        given = self._given["matrix"]
+        with torch.inference_mode(False):
+            self._decomposed = self._symmetric(given.detach().double())
+            self._spectrum = decompose(self._decomposed)
+        self._version = _version(given)
+
+    def _form(self) -> QuadraticForm:
+        given = self._given["matrix"]
+        matrix = self._symmetric(given.double())
+        if torch.compiler.is_compiling():  # where a version cannot be read
+            return QuadraticForm(matrix, decompose(matrix))
+        if not torch.equal(matrix, self._decomposed) if linalg.on_host(given) else _version(given) != self._version:
+            self._decompose()
+        # An edit through .data leaves the version alone. On a card it then gives NaN, and never the old law.
+        spoiled = torch.where((matrix == self._decomposed).all(), 0.0, math.nan)
+        return QuadraticForm(matrix, _compat.tree_map_only(Tensor, lambda x: x + spoiled, self._spectrum))
+
+    def _divergence_from_uniform(self) -> Tensor:
+        return self._form().divergence_from_uniform()
+
+    def _divergence_of_uniform(self) -> Tensor:
+        return self._form().divergence_of_uniform()
+
+    def _divergence(self, other: "QuadraticLaw") -> Tensor:
+        return self._form().divergence(other._form())
+
+
+def _version(x: Tensor) -> int | None:
+    return None if torch.compiler.is_compiling() or x.is_inference() else _compat.version(x)
