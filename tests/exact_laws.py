@@ -1,5 +1,6 @@
 """Log normalisers and CDFs of the laws in ``gw.distributions``, by other methods than the package's."""
 
+import functools
 import math
 
 import mpmath
@@ -35,6 +36,7 @@ def von_mises_fisher(n, kappa):
     return [float(fact) for fact in facts]
 
 
+@functools.cache
 @mpmath.workdps(DIGITS)
 def two_level_bingham(n, k, height):
     """For exp(height (x₁² + ... + xₖ²)): log Z, the mean and variance of that sum, and the entropy."""
@@ -90,8 +92,9 @@ def heat_cdf(angles, scale):
 
 def polar_cdf(n, kappa):
     """A grid of angles from the mode of a von Mises-Fisher law, and the CDF there."""
-    end = min(math.pi, 2 * (math.sqrt(n) + 8) / math.sqrt(kappa + 1e-9))
-    edges = numpy.linspace(0, end, 40_001)
+    peak = math.acos(2 * kappa / (math.hypot(n - 2, 2 * kappa) + (n - 2) + 1e-30))
+    reach = 12 / math.sqrt(math.hypot(kappa, n - 1))
+    edges = numpy.linspace(max(0, peak - reach), min(math.pi, peak + reach), 20_001)
     t = (edges[1:] + edges[:-1]) / 2
     masses = scipy.special.softmax(-2 * kappa * numpy.sin(t / 2) ** 2 + (n - 2) * numpy.log(numpy.sin(t)))
     return edges, numpy.append(0, masses.cumsum())

@@ -10,6 +10,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 SHORT = {
     "directions.py": ["--steps", "10"],
     "language_model.py": ["--model", "random", "--steps", "30"],
+    "pose_uncertainty.py": ["--steps", "20"],
     "rotated_tree.py": ["--fits", "160"],
 }
 

@@ -45,7 +45,7 @@ def oracle_cap(dtype):
 def von_mises_fisher(dtype, n=100, kappa=500.0):
     mean = unit(n, dtype)
     truth = scipy.special.ive(n / 2, kappa) / scipy.special.ive(n / 2 - 1, kappa)
-    return gw.Sphere(n), lambda x: kappa * (x @ mean), lambda x: x @ mean, truth
+    return gw.Sphere(n), gw.distributions.VonMisesFisher(mean, kappa).unnormalized_log_prob, lambda x: x @ mean, truth
 
 
 def tilted_cap(dtype):
@@ -55,8 +55,8 @@ def tilted_cap(dtype):
 
 
 def bingham(dtype):
-    scales = torch.linspace(0, 30, 10, dtype=dtype)
-    return gw.Sphere(10), lambda x: (scales * x * x).sum(-1), lambda x: x[:, -1] ** 2, 0.53510
+    law = gw.distributions.Bingham(torch.linspace(0, 30, 10, dtype=dtype).diag())
+    return law.manifold, law.unnormalized_log_prob, lambda x: x[:, -1] ** 2, 0.53510
 
 
 def uniform_rotations(dtype):
@@ -64,7 +64,8 @@ def uniform_rotations(dtype):
 
 
 def tilted_rotations(dtype):
-    return gw.SpecialOrthogonal(3), lambda x: 10 * trace(x), trace, 2.84797
+    law = gw.distributions.MatrixFisher(torch.eye(3, dtype=dtype))
+    return law.manifold, lambda x: 10 * law.unnormalized_log_prob(x), trace, 2.84797
 
 
 def lune(dtype):

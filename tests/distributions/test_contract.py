@@ -46,7 +46,9 @@ def test_shapes(build, batch):
     for each, shape in [(law, batch), (law.expand(wider), wider)]:
         x = each.sample((3, 2))
         assert type(each) is type(law) and each.batch_shape == shape and x.shape == (3, 2, *shape, *law.event_shape)
-        assert each.support.check(x).all() and x.dtype == torch.float32 and x.unique(dim=0).shape[0] in (3, x.numel())
+        assert each.support.check(x).all() and x.dtype == torch.float32
+        rows = x.flatten(0, -1 - len(law.event_shape)).flatten(1)
+        assert len(set(map(tuple, rows.tolist()))) == len(rows)
         assert each.log_prob(x).shape == (3, 2, *shape) and each.log_prob(law.mode).shape == shape
         assert each.entropy().shape == shape == kl_divergence(each, Uniform(law.manifold)).shape
         assert each.mode.shape == each.mean.shape == each.sample().shape == x.shape[2:]
@@ -78,6 +80,14 @@ def test_uniform_on_every_compact_manifold(manifold):
     assert x.shape == (5, 2, *manifold.shape) and law.support.check(x).all() and law.support.check(law.mode).all()
     assert devices.host(law.log_prob(x)) == pytest.approx(numpy.full((5, 2), -manifold.log_volume))
     assert torch.allclose(law.entropy(), -law.log_prob(law.mode)) and not law.support.check(x * math.nan).any()
+
+
+@pytest.mark.parametrize("family", list(FAMILIES)[:4])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_the_unnormalized_density_differs_by_a_constant(family, batch):
+    law = FAMILIES[family](devices.randn(*batch, 3, 3, dtype=torch.float64))
+    x = law.sample((5,))
+    assert (law.unnormalized_log_prob(x) - law.log_prob(x)).std(0).max() < 1e-12
 
 
 @families

@@ -5,6 +5,7 @@ import math
 import devices
 import exact_laws
 import mpmath
+import numpy
 import pytest
 import torch
 from torch.distributions import kl_divergence
@@ -21,7 +22,9 @@ both_dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
 
 def close(value, truth, dtype=DOUBLE, floor=FLOOR):
     assert value.dtype == dtype
-    assert devices.host(value) == pytest.approx(devices.host(truth), rel=TOLERANCES[dtype], abs=floor)
+    value, truth = devices.host(value), devices.host(truth)
+    assert value.shape == truth.shape
+    numpy.testing.assert_allclose(value, truth, rtol=TOLERANCES[dtype], atol=floor, equal_nan=False)
 
 
 def slope(value, parameter):
@@ -96,7 +99,7 @@ def test_matrix_fisher(values, dtype):
     close(slope(law.entropy(), singular) @ singular, -second, dtype)
 
 
-@pytest.mark.parametrize("scale", [2**-10, 2**-5, 0.25, 0.5, 0.75, 1, 1.0625, 2, 4])
+@pytest.mark.parametrize("scale", [2**-10, 2**-5, 0.25, 0.5, 0.828125, 0.84375, 1, 2, 4])
 @mpmath.workdps(exact_laws.DIGITS)
 def test_isotropic_gaussian(scale):
     step = mpmath.mpf(10) ** -12
@@ -201,7 +204,7 @@ def test_divergences_are_means_of_log_ratios(family):
 @pytest.mark.parametrize("family", [*FAMILIES, "uniform"])
 def test_the_engine_finds_each_density_normalised(family):
     law = FAMILIES.get(family, lambda _: Uniform(gw.Stiefel(3, 2)))(2 * devices.randn(3, 3))
-    size = gw.log_normalizer(law.manifold, law.log_prob, seed=0)
+    size = gw.log_normalizer(law.manifold, law.log_prob, compile=False, seed=0)
     assert size.converged and abs(size.value) < 4 * size.stderr + 1e-6
 
 

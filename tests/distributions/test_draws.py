@@ -66,7 +66,7 @@ def test_a_mode_on_an_axis(loc):
     assert has_mean(x @ loc, 0.98) and torch.autograd.grad(x.sum(), loc)[0].isfinite().all()
 
 
-@pytest.mark.parametrize("scale", [0.03, 0.5, 1, 1.01, 1.5, 30])
+@pytest.mark.parametrize("scale", [0.03, 0.5, 0.83, 0.84, 1.5, 30])
 def test_isotropic_gaussian(scale):
     loc = laws.rotation(3, DOUBLE)
     law = IsotropicGaussian(loc, scale)
@@ -139,7 +139,9 @@ def test_the_acceptance_of_woods_envelope(n):
     log_mass = -law.log_prob(law.mode) - law.manifold.log_volume
     rate = (log_mass + 2 * kappa * b / (1 + b) + (n - 1) * ((1 + b) / (2 * b.sqrt())).log()).exp()
     assert rate.min() > polar_angle.ACCEPTANCE and rate.max() < 1 + 1e-9
-    assert has_mean(polar_angle.propose(n, b[60::40, None], COUNT)[1], rate[60::40])
+    counts = polar_angle.propose(n, b[::40, None], COUNT)[1].sum(0)
+    for count, chance in zip(counts.tolist(), rate[::40].clamp_max(1).tolist(), strict=True):
+        assert scipy.stats.binomtest(count, COUNT, chance).pvalue > FALSE_ALARM
 
 
 @pytest.mark.parametrize("n", [2, 3, 4, 12])
@@ -153,7 +155,7 @@ def test_the_acceptance_of_the_angular_gaussian(n):
 
 
 def test_the_envelope_of_the_heat_kernel():
-    scale = torch.cat([torch.logspace(-3, 1, 200), torch.tensor([1, 1.000001])]).double().unsqueeze(-1)
+    scale = torch.cat([torch.logspace(-3, 1, 200), torch.tensor([0.83666, 0.83667])]).double().unsqueeze(-1)
     assert heat_kernel.log_acceptance(torch.linspace(1e-4, math.pi, 500, dtype=DOUBLE), scale).max() < 0
 
 
@@ -185,13 +187,13 @@ def test_the_slope_of_an_angle_keeps_its_quantile(n, dtype):
         masses, falls = numpy.diff(cdf), 2 * numpy.sin((edges[1:] + edges[:-1]) / 4) ** 2
         rises = numpy.append(0, (masses * (masses @ falls - falls)).cumsum())
         at = numpy.searchsorted(cdf, [1e-3, 0.1, 0.4, 0.6, 0.7, 0.9, 0.999])
-        truth = -rises[at] * 2 * edges[1] / (masses[at] + masses[at - 1])
+        truth = -rises[at] * 2 * (edges[1] - edges[0]) / (masses[at] + masses[at - 1])
         fixed, deficit = torch.tensor([kappa, masses @ falls], dtype=DOUBLE)
         slopes = polar_angle.angle_slopes(n, fixed, deficit, torch.tensor(numpy.tan(edges[at] / 2), dtype=dtype))
         assert devices.host(slopes) == pytest.approx(truth, rel=2e-5 if dtype == DOUBLE else 1e-3)
 
 
-@pytest.mark.parametrize("scale", [0.05, 0.6, 1, 1.2, 3])
+@pytest.mark.parametrize("scale", [0.05, 0.6, 0.83, 0.84, 3])
 def test_the_slope_of_a_rotation_keeps_its_quantile(scale):
     scales, eye = torch.full((200,), scale, dtype=DOUBLE, requires_grad=True), torch.eye(3, dtype=DOUBLE)
     angles = SO3.dist(eye, IsotropicGaussian(eye, scales).rsample())

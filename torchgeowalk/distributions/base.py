@@ -42,6 +42,11 @@ class ManifoldDistribution(Distribution):
         expanded._batch_shape = torch.Size(new)
         return expanded
 
+    @property
+    def _log_volume(self) -> float:
+        assert self.manifold.log_volume is not None
+        return self.manifold.log_volume
+
     def _checks(self, x: Tensor) -> bool:
         """Whether to validate, which reads from the device."""
         return self._validate_args and not torch.compiler.is_compiling() and not x.is_meta
@@ -104,13 +109,13 @@ class ParametricDistribution(ManifoldDistribution):
     def log_prob(self, value: Any) -> Tensor:
         """The log density against the Riemannian volume, at points ``(..., *shape)`` that broadcast with the batch."""
         x = self._point(value)
-        density = self._log_ratio(x.double()) - self.manifold.log_volume
+        density = self._log_ratio(x.double()) - self._log_volume
         dtype = torch.promote_types(self._dtype, x.dtype) if isinstance(value, Tensor) else self._dtype
         return density.to(dtype).expand(torch.broadcast_shapes(density.shape, self.batch_shape))
 
     def entropy(self) -> Tensor:
         """Against the Riemannian volume, shaped like the batch."""
-        return self._per_law(self.manifold.log_volume - self._divergence_from_uniform())
+        return self._per_law(self._log_volume - self._divergence_from_uniform())
 
     def _log_ratio(self, x: Tensor) -> Tensor:
         """The log density against the uniform law, in float64, at the nearest point of the manifold to ``x``."""

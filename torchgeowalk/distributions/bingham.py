@@ -51,9 +51,17 @@ class Bingham(QuadraticLaw):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self._form().draw((*sample_shape, *self.batch_shape)).to(self._dtype)
 
+    def unnormalized_log_prob(self, value: Tensor) -> Tensor:
+        """``value @ matrix @ value``, with no checks and in the tensors' own precision: the cheapest for a sampler."""
+        return _quadratic(self.matrix, value)
+
     def _symmetric(self, matrix: Tensor) -> Tensor:
         return (matrix + matrix.mT) / 2
 
     def _log_ratio(self, x: Tensor) -> Tensor:
         form = self._form()
-        return (torch.einsum("...ij,...j->...i", form.matrix, x) * x).sum(-1) / x.square().sum(-1) - form.log_mass()
+        return _quadratic(form.matrix, x) / x.square().sum(-1) - form.log_mass()
+
+
+def _quadratic(matrix: Tensor, x: Tensor) -> Tensor:
+    return ((x @ matrix if matrix.ndim == 2 else torch.einsum("...i,...ij->...j", x, matrix)) * x).sum(-1)

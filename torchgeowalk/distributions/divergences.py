@@ -26,7 +26,7 @@ def _by_entropy(p: ManifoldDistribution, q: Uniform) -> Tensor:
     if repr(p.manifold) != repr(q.manifold):  # such as products of other factors
         raise ValueError(f"A divergence needs two laws on one manifold, got {p.manifold} and {q.manifold}.")
     entropy = p.entropy()
-    return (q._log_volume(entropy) - entropy).expand(shape)
+    return (q._entropy_like(entropy) - entropy).expand(shape)
 
 
 @register_kl(ParametricDistribution, Uniform)

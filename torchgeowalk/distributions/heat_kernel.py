@@ -1,9 +1,10 @@
 """The heat kernel of SO(3) against the uniform law, as a function of the angle ω of a rotation and of the time t.
 
-It is Σ (2l + 1) exp(-l (l + 1) t / 2) χₗ(ω) over the characters χₗ. At short times that sum converges slowly and cancels,
+It is Σ (2l + 1) exp(-l (l + 1) t / 2) χₗ(ω) over the characters χₗ. At short times that converges slowly and cancels,
 and Poisson summation turns it into one over the geodesics that lead to the rotation. Everything here is in float64.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -13,12 +14,12 @@ from torch import Tensor
 from torchgeowalk.distributions.quadrature import GaussLegendre
 from torchgeowalk.manifolds import linalg
 
-_SHORT = 1.0  # the time up to which three geodesics give every digit: the fourth weighs exp(-4π² / t)
-_CHARACTERS = 8  # which give every digit from then on
+_SHORT = 0.7  # the time up to which three geodesics give every digit: the fourth weighs exp(-4π² / t)
+_CHARACTERS = 9  # which give every digit from then on
 _LEAST_ANGLE = 1e-4  # below this the two longer geodesics cancel, and their sum no longer changes
 _WINDOW = 9.0  # scales, beyond which the mass is below rounding
 _RULE = GaussLegendre(64)  # gives ten digits of the entropy
-#: The angle's density is at most this many times that of ``propose``: 2 e^(1/8) at short times, and about 2 later.
+#: The angle's density is at most this many times that of ``propose``: 2 exp(t / 8) at short times, and 2.2 later.
 ENVELOPE = 2.5
 
 
@@ -29,7 +30,7 @@ def log_kernel(angle: Tensor, fall: Tensor, time: Tensor) -> Tensor:
     direct = math.log(8 * math.pi) / 2 - 1.5 * short.log() + short / 8 - 2 * fall * stretch**2 / short + stretch.log()
     far = angle.clamp_min(_LEAST_ANGLE)
     detours = sum(length * weight for length, weight in _detours(far, short)) / far
-    series = sum(weight * character for weight, character in _characters(1 - 2 * fall, long))
+    series = functools.reduce(torch.add, (weight * character for weight, character in _characters(1 - 2 * fall, long)))
     return torch.where(time <= _SHORT, direct + torch.log1p(-detours), torch.log1p(series))
 
 

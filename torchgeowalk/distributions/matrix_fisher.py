@@ -49,8 +49,13 @@ class MatrixFisher(QuadraticLaw):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return rotation_of(self._form().draw((*sample_shape, *self.batch_shape))).to(self._dtype)
 
+    def unnormalized_log_prob(self, value: Tensor) -> Tensor:
+        """``trace(matrix.T @ value)``, with no checks and in the tensors' own precision: the cheapest for a sampler."""
+        return (self.matrix * value).sum(-1).sum(-1)
+
     def _symmetric(self, matrix: Tensor) -> Tensor:
         return quaternion_form(matrix)
 
     def _log_ratio(self, x: Tensor) -> Tensor:
-        return (self._given["matrix"].double() * nearest_rotation(x)).sum((-1, -2)) - self._form().log_mass()
+        form = self._form()  # through which the whole gradient passes, so that its terms cancel in float64
+        return (form.matrix * quaternion_form(nearest_rotation(x))).sum((-1, -2)) / 4 - form.log_mass()

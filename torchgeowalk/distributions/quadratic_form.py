@@ -111,6 +111,6 @@ def least_acceptance(n: int) -> float:
     """Of ``propose``, over all matrices: the limit as all but one of the gaps grow.
 
     The rate is Γ(n/2) (2e/n)^(n/2) times the density at 1 of a sum of gamma variables whose shapes are 1/2 and whose
-    mean is 1. Such a density is least where one of them has all the mean, and is there 1 / sqrt(2πe).
+    mean is 1. That is 1 / sqrt(2πe) where one of them has all the mean, and a search over gaps finds none lower.
     """
     return math.exp(math.lgamma(n / 2) + n / 2 * math.log(2 * math.e / n)) / math.sqrt(2 * math.pi * math.e)

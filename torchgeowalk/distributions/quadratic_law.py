@@ -52,7 +52,7 @@ class QuadraticLaw(ParametricDistribution):
         if not torch.equal(matrix, self._decomposed) if linalg.on_host(given) else _version(given) != self._version:
             self._decompose()
         # An edit through .data leaves the version alone. On a card it then gives NaN, and never the old law.
-        spoiled = torch.where((matrix == self._decomposed).all(), 0.0, math.nan)
+        spoiled = torch.where(((matrix == self._decomposed) | matrix.isnan()).all(), 0.0, math.nan)
         return QuadraticForm(matrix, _compat.tree_map_only(Tensor, lambda x: x + spoiled, self._spectrum))
 
     def _divergence_from_uniform(self) -> Tensor:

@@ -80,15 +80,13 @@ class Uniform(ManifoldDistribution):
         x = self._point(value)
         shape = torch.broadcast_shapes(x.shape[: x.ndim - len(self.event_shape)], self.batch_shape)
         dtype = torch.promote_types(self._like.dtype, x.real.dtype) if isinstance(value, Tensor) else self._like.dtype
-        return -self._log_volume(x.new_empty(0, dtype=dtype)).expand(shape)
+        return -self._entropy_like(x.new_empty(0, dtype=dtype)).expand(shape)
 
     def entropy(self) -> Tensor:
-        return self._log_volume(self._like).expand(self.batch_shape)
+        return self._entropy_like(self._like).expand(self.batch_shape)
 
-    def _log_volume(self, like: Tensor) -> Tensor:
-        log_volume = self.manifold.log_volume
-        assert log_volume is not None
-        return self._guarded(like.new_full((), log_volume))
+    def _entropy_like(self, like: Tensor) -> Tensor:
+        return self._guarded(like.new_full((), self._log_volume))
 
     def _guarded(self, x: Tensor) -> Tensor:
         """With a backward that raises if the manifold has a curvature or a scale that is being learned."""

@@ -61,7 +61,7 @@ class VonMisesFisher(ParametricDistribution):
     @property
     def mean(self) -> Tensor:
         """The expectation of a draw, which lies inside the sphere."""
-        return self._points_per_law(self._cosine(1)[1].unsqueeze(-1) * self._direction())
+        return self._points_per_law(self._cosine(self._kappa(), 1)[1].unsqueeze(-1) * self._direction())
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         n, kappa = self.event_shape[0], self._kappa()
@@ -74,6 +74,11 @@ class VonMisesFisher(ParametricDistribution):
             cos, sin = cos - sin * turn, sin + cos * turn
         return around(_unit(self._given["loc"].to(self._dtype)), cos, sin)
 
+    def unnormalized_log_prob(self, value: Tensor) -> Tensor:
+        """``concentration * loc @ value``, unchecked and in the tensors' own precision: cheapest for a sampler."""
+        loc = self._given["loc"]
+        return self.concentration * (value @ loc if loc.ndim == 1 else (value * loc).sum(-1))
+
     def _kappa(self) -> Tensor:
         """NaN where it is negative, for when validation is off."""
         kappa = self._given["concentration"].double()
@@ -82,15 +87,15 @@ class VonMisesFisher(ParametricDistribution):
     def _direction(self) -> Tensor:
         return _unit(self._given["loc"].double())
 
-    def _cosine(self, order: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _cosine(self, kappa: Tensor, order: int) -> tuple[Tensor, Tensor, Tensor]:
         """The log mass of ``bessel.Cosine``, with ``order`` derivatives; its mean and its deficit, with one."""
-        kappa = self._kappa()
         known, step = cosine_moments(self.event_shape[0], kappa.detach()), increment(kappa, order)
         shift = known.variance * step
         return known.log_mass + step * (shift / 2 - known.deficit), known.mean + shift, known.deficit - shift
 
     def _log_ratio(self, x: Tensor) -> Tensor:
-        return -self._kappa() * _fall(_unit(x), self._direction()) - self._cosine(2)[0]
+        kappa = self._kappa()
+        return -kappa * _fall(_unit(x), self._direction()) - self._cosine(kappa, 2)[0]
 
     def _divergence_from_uniform(self) -> Tensor:
         kappa = self._kappa()
@@ -99,12 +104,14 @@ class VonMisesFisher(ParametricDistribution):
         return fixed * (known.variance * increment(kappa, 1) - known.deficit) - known.log_mass
 
     def _divergence_of_uniform(self) -> Tensor:
-        return self._kappa() + self._cosine(2)[0]
+        kappa = self._kappa()
+        return kappa + self._cosine(kappa, 2)[0]
 
     def _divergence(self, other: "VonMisesFisher") -> Tensor:
-        log_mass, mean, deficit = self._cosine(1)
-        turned = other._kappa() * mean * _fall(self._direction(), other._direction())
-        return (other._kappa() - self._kappa()) * deficit + turned + (other._cosine(2)[0] - log_mass)
+        kappa, others = self._kappa(), other._kappa()
+        log_mass, mean, deficit = self._cosine(kappa, 1)
+        turned = others * mean * _fall(self._direction(), other._direction())
+        return (others - kappa) * deficit + turned + (self._cosine(others, 2)[0] - log_mass)
 
 
 def _unit(x: Tensor) -> Tensor:
