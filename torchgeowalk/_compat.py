@@ -39,6 +39,11 @@ def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
     return torch._dynamo.config.patch(recompile_limit=limit, accumulated_recompile_limit=4 * limit)
 
 
+def is_transforming() -> bool:
+    """Whether this runs inside ``vmap`` or another transform of ``torch.func``."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def version(x: Tensor) -> int:
     """Rises whenever the tensor is edited in place."""
     return x._version

@@ -180,6 +180,14 @@ def test_what_cannot_be_differentiated_raises():
 
 
 @families
+def test_gradients_for_each_example_by_vmap(build):
+    parameters = devices.randn(2, 3, 3).requires_grad_()
+    x = build(parameters).sample()
+    each = torch.vmap(torch.func.grad(lambda p, y: build(p, validate_args=False).log_prob(y)))(parameters, x)
+    assert torch.allclose(each, torch.autograd.grad(build(parameters).log_prob(x).sum(), parameters)[0], atol=1e-5)
+
+
+@families
 def test_nothing_reads_from_the_device(build):
     """A tensor on ``meta`` has no values to read."""
     parameter = torch.empty(5000, 3, 3, device="meta", requires_grad=True)

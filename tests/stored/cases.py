@@ -17,6 +17,7 @@ from torchgeowalk.runtime import checkpoint
 
 SINGLE = torch.float32
 FEW = {"walkers": 128, "seed": 0}
+SCALES = torch.linspace(0, 30, 10, dtype=SINGLE)
 BOX = gw.Polytope(gw.Euclidean(3), torch.cat([torch.eye(3), -torch.eye(3)]), 1.0)
 
 
@@ -40,6 +41,16 @@ def minimising(space, truth, **options):
     return run
 
 
+def as_stored(law, log_prob):
+    """A file knows a density by its operations too, so those that wrote it stay here, whatever ``laws`` now uses."""
+
+    def build(dtype):
+        space, _, statistic, truth = law(dtype)
+        return space, log_prob, statistic, truth
+
+    return build
+
+
 def narrow_lines(dtype):
     scales = torch.tensor([0, 1e2, 1e4], dtype=dtype)
     return gw.ComplexProjective(3), lambda x: -x.abs().square() @ scales, lambda x: 1e4 * x[:, 2].abs().square(), 1
@@ -52,8 +63,8 @@ def tilted_simplex(dtype):
 
 #: A run, and the share of its function's calls after which it is interrupted.
 RUNS = {
-    "tempering": (sampling(laws.tilted_rotations), 0.2),
-    "flips": (sampling(laws.bingham), 0.9),
+    "tempering": (sampling(as_stored(laws.tilted_rotations, lambda x: 10 * laws.trace(x))), 0.2),
+    "flips": (sampling(as_stored(laws.bingham, lambda x: (SCALES * x * x).sum(-1))), 0.9),
     "jumps": (sampling(laws.far_modes), 0.95),
     "billiard": (sampling(tilted_simplex), 0.9),
     "walk": (sampling(laws.no_gradient), 0.8),

@@ -28,7 +28,7 @@ class IsotropicGaussian(ParametricDistribution):
     Example:
         >>> law = IsotropicGaussian(torch.eye(3), 0.5)
         >>> law.rsample((10,)).shape, law.entropy()
-        (torch.Size([10, 3, 3]), tensor(2.1148))
+        (torch.Size([10, 3, 3]), tensor(2.0840))
 
     References:
         Nikolayev and Savyolova (1997), Normal distribution on the rotation group SO(3), Textures Microstruct. 29.

@@ -47,9 +47,13 @@ class QuadraticLaw(ParametricDistribution):
     def _form(self) -> QuadraticForm:
         given = self._given["matrix"]
         matrix = self._symmetric(given.double())
-        if torch.compiler.is_compiling():  # where a version cannot be read
+        if torch.compiler.is_compiling() or _compat.is_transforming():  # where an edit cannot be looked for
             return QuadraticForm(matrix, decompose(matrix))
-        if not torch.equal(matrix, self._decomposed) if linalg.on_host(given) else _version(given) != self._version:
+        if linalg.on_host(given):
+            if not torch.equal(matrix, self._decomposed):
+                self._decompose()
+            return QuadraticForm(matrix, self._spectrum)
+        if _version(given) != self._version:
             self._decompose()
         # An edit through .data leaves the version alone. On a card it then gives NaN, and never the old law.
         spoiled = torch.where(((matrix == self._decomposed) | matrix.isnan()).all(), 0.0, math.nan)

@@ -22,19 +22,20 @@ def rejection_sample(propose: Proposal, parameters: Tensor, acceptance: float) -
     few rows that each gets tries enough to be sure. A row that never accepts, as with a NaN parameter, gives NaN.
     """
     rows, rate = parameters.shape[0], -math.log1p(-acceptance)
-    enough = math.ceil((SURPRISE + math.log(max(rows, 1))) / rate)
-    tries = min(enough, max(_LEAST_PROPOSALS // max(rows, 1), math.ceil(math.log(2) / rate)))
-    room = most_failures(rows, math.exp(-rate * tries))
-    if room >= rows:
+    planned = _planned_size(rows)
+    enough = math.ceil((SURPRISE + math.log(planned)) / rate)
+    tries = min(enough, max(_LEAST_PROPOSALS // planned, math.ceil(math.log(2) / rate)))
+    room = most_failures(planned, math.exp(-rate * tries))
+    if room >= planned:
         tries = enough
     draws, accepted = _first_accepted(*propose(parameters, tries))
     failed = ~accepted
     draws = draws.masked_fill_(failed.unsqueeze(-1), math.nan)
     if tries == enough:
         return draws
-    again = torch.nonzero_static(failed, size=room, fill_value=rows).squeeze(-1)  # spare room goes to a spare row
-    later = rejection_sample(propose, parameters.index_select(0, again.clamp_max(rows - 1)), acceptance)
-    return torch.cat([draws, draws[:1]]).index_copy_(0, again, later)[:rows]
+    again = torch.nonzero_static(failed, size=room, fill_value=-1).squeeze(-1)  # spare room goes to a spare last row
+    later = rejection_sample(propose, parameters.index_select(0, again.clamp_min(0)), acceptance)
+    return torch.cat([draws, draws[:1]]).index_put_((again,), later)[:rows]
 
 
 def most_failures(rows: int, chance: float) -> int:
@@ -44,6 +45,16 @@ def most_failures(rows: int, chance: float) -> int:
     """
     variance = rows * chance * (1 - chance)
     return math.ceil(rows * chance + SURPRISE / 3 + math.sqrt(SURPRISE**2 / 9 + 2 * SURPRISE * variance))
+
+
+def _planned_size(rows: int) -> int:
+    """For the compiler, the next power of 2, so that one graph serves many sizes."""
+    if not torch.compiler.is_compiling():
+        return max(rows, 1)
+    size = 1
+    while size < rows:
+        size *= 2
+    return size
 
 
 def _first_accepted(candidates: Tensor, accepted: Tensor) -> tuple[Tensor, Tensor]:
