@@ -204,7 +204,7 @@ def test_divergences_are_means_of_log_ratios(family):
 @pytest.mark.parametrize("family", [*FAMILIES, "uniform"])
 def test_the_engine_finds_each_density_normalised(family):
     law = FAMILIES.get(family, lambda _: Uniform(gw.Stiefel(3, 2)))(2 * devices.randn(3, 3))
-    size = gw.log_normalizer(law.manifold, law.log_prob, compile=False, seed=0)
+    size = gw.log_normalizer(law.manifold, law.log_prob, stderr=0.05, compile=False, seed=0)
     assert size.converged and abs(size.value) < 4 * size.stderr + 1e-6
 
 

@@ -8,15 +8,23 @@ from torch import Tensor
 from torchgeowalk.manifolds import linalg
 
 _NUDGE = 1e-18  # a float32 normal is exactly 0 once in 10⁷ draws, and has no direction. This changes no other value
+_BLOCK = 2**19  # numbers that a CPU places at once, so that its temporaries stay in cache
 _SHORT = 16  # coordinates: a CPU cannot vectorise along vectors this short, so their coordinates go on the first axis
 
 
 def around(center: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """``(..., n)``, from unit vectors that broadcast to that shape, and the angles' cosines and sines ``(...)``.
+    """``(..., n)``, from unit vectors that broadcast to that shape, and the angles' cosines and sines ``(...)``."""
+    size = cos.numel() * center.shape[-1]
+    repeats = cos.ndim >= center.ndim  # along the first axis
+    if torch.compiler.is_compiling() or not (repeats and linalg.on_host(center) and size > _BLOCK):
+        return _reflected(center, cos, sin).contiguous()
+    rows = max(1, _BLOCK * len(cos) // size)
+    blocks = zip(cos.split(rows), sin.split(rows), strict=True)
+    return torch.cat([_reflected(center, *block).contiguous() for block in blocks])
 
-    A reflection carries the points there from whichever of ±e₁ is further from the centre, so that its derivatives
-    are bounded.
-    """
+
+def _reflected(center: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The points are reflected from whichever of ±e₁ is further from the centre, which keeps derivatives bounded."""
     n = center.shape[-1]
     axis = 0 if n <= _SHORT else cos.ndim
     center = center.reshape(*[1] * (cos.ndim + 1 - center.ndim), *center.shape).movedim(-1, axis).contiguous()
@@ -25,7 +33,7 @@ def around(center: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     across = _across(sin, n - 1, axis)
     sign, overlap = linalg.sign(first.detach()), (across * rest).sum(axis, keepdim=True)
     tail = (rest * (cos - overlap / (1 + sign * first))).add_(across)
-    return torch.cat([(first * cos).sub_(sign * overlap), tail], axis).movedim(axis, -1).contiguous()
+    return torch.cat([(first * cos).sub_(sign * overlap), tail], axis).movedim(axis, -1)
 
 
 def _across(length: Tensor, size: int, axis: int) -> Tensor:

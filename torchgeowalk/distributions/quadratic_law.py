@@ -47,15 +47,17 @@ class QuadraticLaw(ParametricDistribution):
     def _form(self) -> QuadraticForm:
         given = self._given["matrix"]
         matrix = self._symmetric(given.double())
-        if torch.compiler.is_compiling() or _compat.is_transforming():  # where an edit cannot be looked for
+        compiling = torch.compiler.is_compiling()
+        made_elsewhere = compiling and self._version is not None
+        if made_elsewhere or (not compiling and _compat.is_transforming()):  # an edit cannot be looked for
             return QuadraticForm(matrix, decompose(matrix))
-        if linalg.on_host(given):
+        if linalg.on_host(given) and not compiling:
             if not torch.equal(matrix, self._decomposed):
                 self._decompose()
             return QuadraticForm(matrix, self._spectrum)
         if _version(given) != self._version:
             self._decompose()
-        # An edit through .data leaves the version alone. On a card it then gives NaN, and never the old law.
+        # An edit that no version records, as through .data, gives NaN and never the old law.
         spoiled = torch.where(((matrix == self._decomposed) | matrix.isnan()).all(), 0.0, math.nan)
         return QuadraticForm(matrix, _compat.tree_map_only(Tensor, lambda x: x + spoiled, self._spectrum))
 
