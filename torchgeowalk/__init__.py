@@ -22,7 +22,7 @@ from torchgeowalk.manifolds import (
     Unitary,
     from_geoopt,
 )
-from torchgeowalk.minimize import Minimum, anneal
+from torchgeowalk.minimize import Max, Minimum, anneal
 from torchgeowalk.regions import Ball, Polytope, Region, Sublevel
 from torchgeowalk.sampling import Estimate, Samples, sample
 from torchgeowalk.volume import Gibbs, log_normalizer, log_volume
@@ -41,6 +41,7 @@ __all__ = [
     "Hyperbolic",
     "LevelSet",
     "Manifold",
+    "Max",
     "Minimum",
     "Polytope",
     "Power",

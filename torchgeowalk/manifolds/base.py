@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,16 @@ _FREE_SCALE = 10.0  # wide enough that the reference law covers a target in ordi
 def requiring_gradients(*values: object) -> list[Tensor]:
     """Those of the values that are tensors and require gradients, each once."""
     return list({id(value): value for value in values if isinstance(value, Tensor) and value.requires_grad}.values())
+
+
+class Block(NamedTuple):
+    """``count`` like factors in a row, each with so many ``coordinates`` of a step and ``entries`` of a flat point."""
+
+    count: int  # type: ignore[assignment]
+    coordinates: int
+    entries: int
+    #: Whether a step only adds to those entries.
+    flat: bool
 
 
 class Manifold(geoopt.Manifold):
@@ -133,6 +143,11 @@ class Manifold(geoopt.Manifold):
 
     def cast(self, x: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
         return x.to(dtype.to_complex() if self.is_complex else dtype).to(device)
+
+    def blocks(self) -> list[Block]:
+        """The factors that a point is made of, in order. The rows of a flat matrix count as factors."""
+        count = self.shape[0] if self.flat and self.ndim > 1 else self.factors
+        return [Block(count, self.noise_size // count, self.size // count, self.flat)]
 
     def coordinate_periods(self) -> dict[int, float]:
         """The period of each entry of ``flatten(x)`` that wraps, by its index. Its range is centred on 0."""

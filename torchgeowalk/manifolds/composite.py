@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from torchgeowalk.manifolds.base import Manifold, requiring_gradients
+from torchgeowalk.manifolds.base import Block, Manifold, requiring_gradients
 
 
 class Composite(Manifold):
@@ -23,6 +23,12 @@ class Composite(Manifold):
 
     def learnable(self) -> list[Tensor]:
         return requiring_gradients(*[tensor for part in self.parts for tensor in part.learnable()])
+
+    def blocks(self) -> list[Block]:
+        blocks = [block for part in self.parts for block in part.blocks()]
+        if self.copies > 1 and len(blocks) == 1:
+            return [Block(self.copies, self.parts[0].noise_size, self.parts[0].size, self.flat)]
+        return blocks * self.copies
 
     def coordinate_periods(self) -> dict[int, float]:
         periods: dict[int, float] = {}

@@ -2,6 +2,7 @@
 
 from torchgeowalk.minimize.anneal import anneal
 from torchgeowalk.minimize.bfgs import descend
+from torchgeowalk.minimize.maximum import Max
 from torchgeowalk.minimize.result import History, LocalMinimum, Minimum
 
-__all__ = ["History", "LocalMinimum", "Minimum", "anneal", "descend"]
+__all__ = ["History", "LocalMinimum", "Max", "Minimum", "anneal", "descend"]

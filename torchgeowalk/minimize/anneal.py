@@ -13,6 +13,7 @@ from torchgeowalk.gradients import implicit
 from torchgeowalk.gradients.attach import refusal
 from torchgeowalk.kernels import GeodesicWalk, Kernel
 from torchgeowalk.minimize import conclusion
+from torchgeowalk.minimize.maximum import Max
 from torchgeowalk.minimize.migration import upgrade
 from torchgeowalk.minimize.population_annealing import PopulationAnnealing
 from torchgeowalk.minimize.result import Minimum
@@ -58,7 +59,7 @@ def anneal(
     Args:
         space: A manifold, or a region of one. The objective is never called outside it.
         objective: Maps points ``(n, *shape)`` to values ``(n,)``, or with ``batch=P``, ``(P, n, *shape)`` to
-            ``(P, n)``. NaN counts as no value.
+            ``(P, n)``. NaN counts as no value. State the largest of many smooth terms as a ``gw.Max``.
         schedule: One of ``gw.schedules``: the temperatures of population annealing.
         kernel: One of ``gw.kernels``: its moves. The default with a fixed schedule is ``GeodesicWalk()``.
         gradient: ``"auto"`` uses the gradient if autograd gives one, ``False`` never does, and ``True`` insists.
@@ -113,7 +114,8 @@ def anneal(
         annealing = None
         if kernel is not None or isinstance(schedule, Fixed):
             annealing = PopulationAnnealing(kernel or GeodesicWalk(), schedule, starts)
-        search = Search(call, starts, annealing, gradient, stop_below, differentiable)
+        terms = objective.terms if isinstance(objective, Max) else None
+        search = Search(call, starts, annealing, gradient, stop_below, differentiable, terms)
         best, doubts = conclusion.conclude(search, conclusion.pool(search, _run(search)))
     verdict.warn(verdict.messages(doubts, call.target.batch))
     return _with_gradients(search, best) if search.sources else best

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from torchgeowalk.functions import value_and_gradient
 from torchgeowalk.manifolds.linalg import dot
-from torchgeowalk.minimize.bfgs import BACKTRACK, BFGS
+from torchgeowalk.minimize.bfgs import BACKTRACK, BFGS, step_lengths
 from torchgeowalk.minimize.inverse_hessian import InverseHessian
 from torchgeowalk.minimize.problem import Problem
-from torchgeowalk.minimize.solver import State, resolution
+from torchgeowalk.minimize.solver import State
 from torchgeowalk.numerics import TINY
 
 WALLS = 128  # the most whose curvature is worked out
@@ -32,19 +32,19 @@ class BarrierBFGS(BFGS):
     normals. BFGS learns only the rest, so that a vertex where many walls meet costs no more steps than one wall.
     """
 
-    def init(self, problem: Problem, x: Tensor, step: float) -> State:
-        length = step * math.sqrt(problem.manifold.dim)
-        state = super().init(problem, _off_the_walls(problem, x, RETREAT * length), step)
+    def init(self, problem: Problem, x: Tensor, step: float | Tensor, given: State | None = None) -> State:
+        length = step_lengths(problem, x, step)
+        state = super().init(problem, _off_the_walls(problem, x, RETREAT * length), step, given)
         slope = torch.linalg.vector_norm(state["g"], dim=-1, keepdim=True).clamp_min(TINY)
-        return state | {"weight": length * slope / state["room"].shape[-1]}
+        return state | {"weight": length.unsqueeze(-1) * slope / state["room"].shape[-1]}
 
-    def score(self, problem: Problem, x: Tensor, steps: Tensor | None) -> State:
-        scored = super().score(problem, x, steps)
+    def score(self, problem: Problem, state: State, steps: Tensor | None) -> State:
+        scored = super().score(problem, state, steps)
         assert problem.region is not None
         margin = torch.finfo(scored["g"].dtype).eps ** 2  # so that a start on the boundary has a finite value
         room = (-problem.region.levels(scored["x"])).clamp_min(margin).unsqueeze(1)
         nearest = room.topk(min(room.shape[-1], 2 * problem.manifold.dim, WALLS), largest=False)[1]
-        rows = _slopes(problem, scored["x"], room, nearest)
+        rows = problem.objective.scaled(_slopes(problem, scored["x"], room, nearest))
         wall = -room.log().sum(-1, keepdim=True)
         return scored | {"room": room, "nearest": nearest, "wall": wall, "push": rows[:, :1], "normals": rows[:, 1:]}
 
@@ -89,7 +89,7 @@ class BarrierBFGS(BFGS):
         """Weakens the barrier of islands that are near its minimum."""
         weight, f = state["weight"].flatten(), state["f"].flatten()
         # The barrier is spent once it is lost in the value's rounding, or holds an island a rounding from a wall.
-        force = torch.linalg.vector_norm(state["g"], dim=(1, 2)) * resolution(problem.manifold, state["x"])
+        force = torch.linalg.vector_norm(state["g"], dim=(1, 2)) * problem.resolution(state["x"])
         rounding = torch.maximum(torch.finfo(f.dtype).eps * f.abs(), force).clamp_min(TINY)
         fade = (settled | (gain < weight)) & (weight > SPENT * rounding)
         state["weight"] = torch.where(fade, FADE * weight, weight).view(-1, 1, 1)
@@ -112,7 +112,7 @@ def _slopes(problem: Problem, x: Tensor, room: Tensor, nearest: Tensor) -> Tenso
     return manifold.components(copies, slopes).nan_to_num(0, 0, 0)
 
 
-def _off_the_walls(problem: Problem, x: Tensor, length: float) -> Tensor:
+def _off_the_walls(problem: Problem, x: Tensor, length: Tensor) -> Tensor:
     """Step back from walls that are much nearer than ``length``. Hard against a curved one, an island would jam."""
     manifold, region = problem.manifold, problem.region
     assert region is not None
@@ -123,16 +123,11 @@ def _off_the_walls(problem: Problem, x: Tensor, length: float) -> Tensor:
 
     for halvings in range(RETREATS):
         height, slope = value_and_gradient(wall, x)
-        push = manifold.components(x, slope).nan_to_num(0, 0, 0)
+        push = problem.objective.scaled(manifold.components(x, slope)).nan_to_num(0, 0, 0)
         steepness = push.norm(dim=-1, keepdim=True).clamp_min(TINY)
-        close = steepness.squeeze(-1) * length > TOO_NEAR * manifold.dim
+        close = (steepness * length).squeeze(-1) > TOO_NEAR * manifold.dim
         if not close.any():
             break
-        y = manifold.retract(x, push * (-length / 2**halvings / steepness))
+        y = manifold.retract(x, problem.objective.scaled(push * (-length / 2**halvings / steepness)))
         x = torch.where(manifold.per_point(close & problem.objective.target.inside(y) & (wall(y) < height)), y, x)
     return x
-
-
-def bfgs_for(problem: Problem) -> type[BFGS]:
-    """With a barrier if the region's walls have normals."""
-    return BarrierBFGS if problem.barrier else BFGS

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgeowalk.manifolds import Manifold
+from torchgeowalk.minimize import hops
 from torchgeowalk.minimize.archive import Minima
 from torchgeowalk.minimize.inverse_hessian import numbers_for
 from torchgeowalk.minimize.objective import pick
@@ -22,11 +22,8 @@ SCREENED_ISLANDS = 8  # after so many, half of the fresh starts are blind: scree
 # Hops
 FIRST_REACH, REACH_DIMENSIONS = 0.2, 60  # in extents, and less beyond so many dimensions
 RETURNS = 0.25  # the reach adapts until this share of the hops falls back into its own basin
-REACH_RANGE = 4  # the ratio of a round's longest hops to its shortest
 BLUR = 0.03  # of the height above the best: minima this close are the same, since losers are not polished
-THROWS = {True: 0.5, False: 0.3}  # the share of hops that throw one factor anywhere, or failing factors one coordinate
 HEAT = 0.3  # the Metropolis temperature, in deviations of the chains' values
-HALVINGS = 6  # of a hop that would leave the region
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ class BasinHopping(Solver):
     def phase(self) -> str:  # type: ignore[override]
         return self.local.phase
 
-    def init(self, problem: Problem, x: Tensor, step: float) -> State:
+    def init(self, problem: Problem, x: Tensor, step: float | Tensor) -> State:
         return self.local.init(problem, x, step)
 
     def step(self, problem: Problem, state: State) -> tuple[State, Progress]:
@@ -53,14 +50,16 @@ class BasinHopping(Solver):
 
     def restart(self, problem: Problem, rounds: int, memory: State) -> State:
         dim, by_problem = problem.manifold.dim, problem.objective.by_problem
-        step = FIRST_STEP * problem.extent * math.sqrt(min(1, FIRST_STEP_DIMENSIONS / dim))
+        step = FIRST_STEP * math.sqrt(min(1, FIRST_STEP_DIMENSIONS / dim))
         width = _width(problem, rounds, memory["values"].shape[1] if memory else 0)
         if not memory:
-            x, none = problem.screen(width), problem.spread[:, None][:, :0]
+            x, none = by_problem(problem.screen(width)), problem.spread[:, None][:, :0]
             reach = torch.full_like(problem.spread, FIRST_REACH * math.sqrt(min(1, REACH_DIMENSIONS / dim)))
-            memory = {"points": by_problem(x)[:, :0], "values": none, "lowest": none, "threshold": none}
+            memory = {"points": x[:, :0], "values": none, "lowest": none, "threshold": none}
             memory |= {"reach": reach, "temperature": problem.spread / math.sqrt(dim / 2)}
-            return self.init(problem, x, step) | {"memory": memory}
+            if hops.is_cluster(problem):
+                x = torch.cat([x[:, : problem.given], hops.tightened(problem, x[:, problem.given :], None)], 1)
+            return self._descents(problem, x, step) | {"memory": memory}
 
         order = memory["values"].argsort()[:, : max(1, (width + rounds % 2) // 2)]
         memory = memory | {name: pick(memory[name], order) for name in ("points", "values", "lowest")}
@@ -70,9 +69,17 @@ class BasinHopping(Solver):
         memory["threshold"] = values - memory["temperature"][:, None] * problem.random.uniform(*values.shape).log()
         threshold = torch.cat([memory["threshold"], values.median(-1, keepdim=True)[0].expand(-1, fresh)], 1)
         blind = (fresh + rounds % 2) // 2 if problem.archive.islands.max() >= SCREENED_ISLANDS else 0
-        hops = _hop(problem, memory["points"], memory["reach"])
-        x = torch.cat([hops, by_problem(problem.screen(fresh - blind)), by_problem(problem.draw(blind))], 1)
-        return self.init(problem, x.flatten(0, 1), step) | {"threshold": threshold.flatten(), "memory": memory}
+        screened, unscreened = by_problem(problem.screen(fresh - blind)), by_problem(problem.draw(blind))
+        extent = _extents(problem, memory["points"][:, :1]).unsqueeze(-1)
+        if hops.is_cluster(problem):
+            screened, unscreened = hops.tightened(problem, screened, extent), hops.tightened(problem, unscreened, None)
+        hopped = hops.hop(problem, memory["points"], memory["reach"].to(extent)[:, None, None] * extent, extent)
+        state = self._descents(problem, torch.cat([hopped, screened, unscreened], 1), step)
+        return state | {"threshold": threshold.flatten(), "memory": memory}
+
+    def _descents(self, problem: Problem, x: Tensor, step: float) -> State:
+        """From ``(problems, k, *shape)``, with first steps of so many extents."""
+        return self.local.init(problem, x.flatten(0, 1), step * _extents(problem, x).flatten())
 
     def conclude(self, problem: Problem, state: State, minima: Minima) -> tuple[State, Minima]:
         """The Metropolis rule. A chain is one island, which the archive holds at the lowest minimum that it reached."""
@@ -110,24 +117,8 @@ def _width(problem: Problem, rounds: int, last: int) -> int:
     return max(2, problem.walkers or int(min(2 * last, wanted, most)))
 
 
-def factor_mask(manifold: Manifold, uniform: Tensor) -> Tensor:
-    """For each number in (0, 1], the coordinates of one factor, or failing factors one coordinate."""
-    n = manifold.noise_size
-    factors = manifold.factors if manifold.factors > 1 else n
-    owner = torch.arange(n, device=uniform.device) // (n // factors) + 1
-    return owner == (uniform * factors).ceil().unsqueeze(-1)
-
-
-def _hop(problem: Problem, x: Tensor, reach: Tensor) -> Tensor:
-    """From ``(problems, k, *shape)``: shake every coordinate, or throw one factor anywhere."""
-    manifold, inside = problem.manifold, problem.objective.target.inside
-    size, factor, kind = problem.random.uniform(3, *x.shape[:2], 1)
-    shake = reach.to(size)[:, None, None] * REACH_RANGE ** (size - 0.5)
-    throw = 2 * factor_mask(manifold, factor[..., 0])
-    lengths = problem.extent * torch.where(kind < THROWS[manifold.factors > 1], throw, shake)
-    steps = lengths * problem.random.normal(*x.shape[:2], manifold.noise_size)
-    result = x
-    for halvings in range(0 if problem.region is None else HALVINGS, -1, -1):
-        y = manifold.walk(x, steps / 2**halvings)[0]  # a retraction would fall short on a long hop
-        result = torch.where(manifold.per_point(inside(y)), y, result)
-    return result
+def _extents(problem: Problem, x: Tensor) -> Tensor:
+    """For each of ``(problems, k, *shape)``, the length to measure hops by: a cluster's own spread, or the region's."""
+    if not hops.is_cluster(problem):
+        return problem.least_size.new_full(x.shape[:2], problem.extent)
+    return hops.cluster_spread(problem, x).clamp_min(problem.extent * problem.least_size[:, None] / hops.TIGHTEST)

@@ -10,7 +10,7 @@ from torchgeowalk.manifolds.linalg import dot
 from torchgeowalk.minimize.inverse_hessian import InverseHessian, kind_for
 from torchgeowalk.minimize.objective import Objective
 from torchgeowalk.minimize.problem import Problem
-from torchgeowalk.minimize.solver import Progress, Solver, State, finish, resolution
+from torchgeowalk.minimize.solver import Progress, Solver, State, finish
 from torchgeowalk.numerics import TINY
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.target import Target
@@ -52,11 +52,13 @@ class BFGS(Solver):
     tolerance: Tensor | None = None
     max_steps: float = math.inf
 
-    def init(self, problem: Problem, x: Tensor, step: float) -> State:
-        state, n = self.score(problem, x, None), problem.manifold.noise_size
-        length = step * math.sqrt(problem.manifold.dim)
+    def init(self, problem: Problem, x: Tensor, step: float | Tensor, given: State | None = None) -> State:
+        """``given`` is what a subclass needs in the state before the first evaluation."""
+        state, n = {"x": x} | (given or {}), problem.manifold.noise_size
+        state |= self.score(problem, state, None)
         slope = torch.linalg.vector_norm(state["g"], dim=-1, keepdim=True).clamp_min(TINY)
-        state |= {"t": torch.ones_like(slope), "radius": torch.full_like(slope, 2 * length)}
+        length = step_lengths(problem, x, step).unsqueeze(-1)
+        state |= {"t": torch.ones_like(slope), "radius": 2 * length}
         state |= {"idle": torch.zeros_like(slope).flatten(), "past": state["f"][:, 0]}
         return state | kind_for(n).init(length / slope, n)
 
@@ -73,7 +75,7 @@ class BFGS(Solver):
         gained, rounding = (before - after).flatten(), torch.finfo(f.dtype).eps * f.abs()
 
         state["idle"] = (state["idle"] + TRIALS).masked_fill_(gained > rounding, 0)
-        moving = (lengths[-1].flatten() > resolution(manifold, state["x"]) / 4) & (promise + gained > rounding)
+        moving = (lengths[-1].flatten() > problem.resolution(state["x"]) / 4) & (promise + gained > rounding)
         settled = ~moving | (state["idle"] > IDLE_TRIALS + 2 * min(manifold.dim, IDLE_DIMENSIONS))
         # How much further it may fall. Progress along ridges comes in fits and starts, so it is judged over longer.
         lately = (state["past"][:, steps * 2 // 3] - f).abs()
@@ -82,12 +84,12 @@ class BFGS(Solver):
         settled, outlook = self.review(problem, state, settled, outlook, gained + promise)
         state["past"] = torch.cat([state["past"], f[:, None]], 1)
 
-        done = settled | ~f.isfinite() | self._pointless(problem, state, f, outlook)
+        done = settled | ~f.isfinite() | self.pointless(problem, state, f, outlook)
         if steps >= min(self.max_steps, MOST_STEPS + STEPS_PER_DIMENSION * manifold.dim):
             done = torch.ones_like(done)
         return state, Progress(state["x"], f, outlook.masked_fill(settled, 0), done)
 
-    def _pointless(self, problem: Problem, state: State, f: Tensor, outlook: Tensor) -> Tensor:
+    def pointless(self, problem: Problem, state: State, f: Tensor, outlook: Tensor) -> Tensor:
         if self.tolerance is not None:
             return outlook < problem.per_island(self.tolerance, len(f))
         best, ended, tolerance = problem.standings(len(f))
@@ -108,7 +110,7 @@ class BFGS(Solver):
         full = torch.linalg.vector_norm(direction, dim=-1, keepdim=True).nan_to_num_()
         t = torch.minimum(t, radius / full).nan_to_num_(0)
         s = direction * -t
-        trial = self.score(problem, state["x"], s.squeeze(1))
+        trial = self.score(problem, state, s.squeeze(1))
         new_f, new_g = self.merit(state, trial)
         y, promise, lower = new_g - g, -dot(s, g), new_f < f
         bend = dot(s, y) / promise
@@ -127,12 +129,13 @@ class BFGS(Solver):
             inverse.forget(kinked, 2 / max(manifold.dim, SHORTEST_MEMORY))
         return length, promise, kinked
 
-    # What a barrier changes
+    # What a barrier or a soft maximum changes
 
-    def score(self, problem: Problem, x: Tensor, steps: Tensor | None) -> State:
-        x, f, g = problem.objective(x, steps, gradient=True)
+    def score(self, problem: Problem, state: State, steps: Tensor | None) -> State:
+        x, f, g, excess = problem.objective(state["x"], steps, gradient=True, softness=state.get("softness"))
         assert g is not None
-        return {"x": x, "f": f.view(-1, 1, 1), "g": g.unsqueeze(1)}
+        scored = {"x": x, "f": f.view(-1, 1, 1), "g": g.unsqueeze(1)}
+        return scored if excess is None else scored | {"excess": excess.view(-1, 1, 1)}
 
     def merit(self, state: State, scored: State) -> tuple[Tensor, Tensor]:
         """What is minimised, and its gradient."""
@@ -157,6 +160,11 @@ class BFGS(Solver):
     ) -> tuple[Tensor, Tensor]:
         """After a step that gained or promised ``gain``: which islands have settled, and how far each may fall."""
         return settled, outlook
+
+
+def step_lengths(problem: Problem, x: Tensor, step: float | Tensor) -> Tensor:
+    """For each island, ``(islands, 1)``: how long a step is that has this deviation in each coordinate."""
+    return (step * x.real.new_full((len(x),), math.sqrt(problem.manifold.dim))).unsqueeze(-1)
 
 
 def descend(

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchgeowalk.minimize.objective import pick
 from torchgeowalk.minimize.problem import Problem, deviation
-from torchgeowalk.minimize.solver import FIRST_STEP, Progress, Solver, State, resolution
+from torchgeowalk.minimize.solver import FIRST_STEP, Progress, Solver, State
 
 DENSE = 160  # with more coordinates than this, only their scales are learned
 GENERATIONS = 8  # in a step, since asking whether an island is done costs as much as a generation
@@ -191,7 +191,7 @@ def converged(problem: Problem, state: State, values: Tensor, step: Tensor) -> T
     """Which islands have nothing more to gain."""
     lowest = values.amin(-1)
     flat = values.amax(-1) - lowest <= 4 * torch.finfo(values.dtype).eps * lowest.abs()
-    moving = (step > resolution(problem.manifold, state["anchor"]) / 2) & (step < math.inf)
+    moving = (step > problem.resolution(state["anchor"]) / 2) & (step < math.inf)
     return flat | ~moving | (state["idle"] > PATIENCE * (1 + problem.manifold.dim / state["walkers"]))
 
 
@@ -207,7 +207,7 @@ def _generation(problem: Problem, state: State) -> tuple[Tensor, Tensor]:
     offsets = torch.bmm(z, root) if n <= DENSE else z * root
     steps = torch.cat([state["shift"], state["shift"] + offsets], 1)
     starts = anchor.expand(walkers, *shape) if islands == 1 else anchor.repeat_interleave(walkers, 0)
-    points, values, _ = problem.objective(starts, steps.view(-1, n))
+    points, values = problem.objective(starts, steps.view(-1, n))[:2]
     points = points.reshape(islands, walkers, *shape)
     values = values.view(islands, walkers)
 

@@ -12,6 +12,7 @@ from torchgeowalk.manifolds.linalg import dot
 
 DENSE = 256  # with more coordinates than this, it is L-BFGS
 MEMORY = 16  # steps that L-BFGS remembers
+MOST_GROWTH = 3.0  # of the matrix's root in one step
 
 
 class InverseHessian:
@@ -38,7 +39,12 @@ class InverseHessian:
         ``rho`` is ``1 / (s·y)``, or 0 to learn nothing.
         """
         along = self.white * (rho.sqrt() / torch.linalg.vector_norm(self.white, dim=-1, keepdim=True))
-        self.root.addcmul_(s.mT, torch.addcmul(along, torch.bmm(y, self.root), rho).nan_to_num_(0, 0, 0), value=-1)
+        change = torch.bmm(y, self.root)
+        # BFGS soon mends a matrix that is too large, but one that is too small only a direction at a time. So it is
+        # scaled up whenever the step shows it to be (Al-Baali 1998), as after a start beside a pole.
+        growth = (rho * dot(change, change)).rsqrt_().nan_to_num_(1, 1).clamp_(1, MOST_GROWTH)
+        self.root.mul_(growth)
+        self.root.addcmul_(s.mT, torch.addcmul(along, change, growth * rho).nan_to_num_(0, 0, 0), value=-1)
 
     def forget(self, islands: Tensor, rate: float) -> None:
         """Enlarge the matrix. Each kink that is crossed shrinks it, and old kinks would soon stifle the steps."""

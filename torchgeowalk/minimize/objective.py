@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchgeowalk.functions import Function
 from torchgeowalk.runtime.compiler import any_count
 from torchgeowalk.runtime.context import Context, Stop
 from torchgeowalk.target import Geodesics, Target
@@ -16,6 +17,7 @@ from torchgeowalk.target import Geodesics, Target
 PROBE = 7  # points in the call that measures memory; a prime, which tells the temporaries that grow with it
 CALL_COST, GRADIENT_COST = 8, 3  # in evaluations: a call's overhead, and the factor that a gradient adds
 PENDING = 8  # calls between updates of the best point, which costs as much as a light objective does
+LEAST_EXPONENT = -45  # of a term in a soft maximum: lower ones add nothing, and subnormal slopes are slow
 MOST_NUMBERS = 2**22  # coordinates in the points of one call
 # Bytes for a call's largest temporary, and the most points. On a CPU, outgrowing the cache is several times slower.
 CPU_BYTES, CPU_POINTS = 3 * 2**20, 2**10
@@ -29,6 +31,8 @@ class Scored(NamedTuple):
     values: Tensor
     #: The gradient, in the coordinates of ``manifold.retract``.
     slopes: Tensor | None = None
+    #: With a ``softness``, how far the soft maximum lies above ``values``. The slopes are then its own.
+    excess: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,23 @@ def _score(target: Target, x: Tensor, steps: Tensor | None, fallback: Tensor | N
         x = target.manifold.retract(x, steps)
     state = target.evaluate(x.reshape(target.problems, 1, -1, *x.shape[1:]), fallback, gradient)
     return Scored(x, state.energy.flatten(), None if state.force is None else state.force.flatten(0, 2))
+
+
+def _soft_score(
+    target: Target, terms: Function, softness: Tensor, x: Tensor, steps: Tensor | None, fallback: Tensor | None
+) -> Scored:
+    found = []
+
+    def maximum_with_soft_slope(points: Tensor) -> Tensor:
+        values = terms(points)
+        maximum, temperature = values.detach().amax(-1), softness.view(values.shape[:-1])
+        exponents = (values - maximum.unsqueeze(-1)) / temperature.unsqueeze(-1)
+        excess = temperature * exponents.clamp_min(LEAST_EXPONENT).exp().sum(-1).log()
+        found.append(excess.detach().nan_to_num(0, 0, 0))
+        return maximum + (excess - found[0])
+
+    scored = _score(target.but(function=maximum_with_soft_slope), x, steps, fallback, gradient=True)
+    return scored._replace(excess=found[0].flatten().to(scored.values))
 
 
 class _Footprint(TorchFunctionMode):
@@ -79,8 +100,10 @@ class Objective:
         self._pending: list[tuple[Tensor, Tensor]] = []
         #: The best values when the present step of a solver began.
         self.previous = self._best
-        #: Multiplies each coordinate of every step, as an optimizer's learning rates do.
+        #: Multiplies each coordinate of every step: learning rates ``(n,)``, or each problem's units ``(problems, n)``.
         self.scale: Tensor | None = None
+        #: If the objective is a ``Max``, its terms.
+        self.terms: Function | None = None
         #: Work so far, in plain evaluations. Solvers share this, and not the clock, so that a seed reproduces a run.
         self.effort = 0
         #: Whether the objective gives two values for one point. Then ``Averaging`` alone sets the best.
@@ -104,17 +127,30 @@ class Objective:
         """``(problems * n, ...)`` as ``(problems, n, ...)``."""
         return rows.reshape(self.problems, len(rows) // self.problems, *rows.shape[1:])
 
-    def __call__(self, x: Tensor, steps: Tensor | None = None, gradient: bool = False) -> Scored:
+    def __call__(
+        self, x: Tensor, steps: Tensor | None = None, gradient: bool = False, softness: Tensor | None = None
+    ) -> Scored:
         """Score the points, or the ends of the ``steps (problems * n, noise_size)`` from them."""
-        if steps is not None and self.scale is not None:
-            steps = steps * self.scale
+        if self.scale is None:
+            return self._in_parts(gradient, x, steps, softness)
+        scored = self._in_parts(gradient, x, None if steps is None else self.scaled(steps), softness)
+        return scored if scored.slopes is None else scored._replace(slopes=self.scaled(scored.slopes))
+
+    def scaled(self, vectors: Tensor) -> Tensor:
+        """Steps ``(problems * n, ..., noise_size)`` in the manifold's units, or its slopes in those of the steps."""
+        if self.scale is None:
+            return vectors
+        return (vectors.reshape(self.problems, -1, vectors.shape[-1]) * self.scale.unsqueeze(-2)).view(vectors.shape)
+
+    def _in_parts(self, gradient: bool, x: Tensor, *more: Tensor | None) -> Scored:
         count = len(x) // self.problems
         if count <= min(self.width, self.context.remaining):
-            return self._call(x, steps, gradient)
+            return self._call(gradient, x, *more)
         parts, start = [], 0
         while start < count:
             part = slice(start, start + int(max(1, min(self.width, self.context.remaining))))
-            parts.append(self._call(self._cut(x, part), None if steps is None else self._cut(steps, part), gradient))
+            rest = (None if whole is None else self._cut(whole, part) for whole in more)
+            parts.append(self._call(gradient, self._cut(x, part), *rest))
             start = part.stop
         return Scored(*[self._join(field) for field in zip(*parts, strict=True) if field[0] is not None])
 
@@ -139,12 +175,14 @@ class Objective:
             return torch.cat(list(parts))
         return torch.cat([self.by_problem(part) for part in parts], 1).flatten(0, 1)
 
-    def _call(self, x: Tensor, steps: Tensor | None, gradient: bool) -> Scored:
+    def _call(self, gradient: bool, x: Tensor, steps: Tensor | None, softness: Tensor | None) -> Scored:
         count, compiler = len(x) // self.problems, self.context.compiler
         self.context.count(count)
         self.effort += (count + CALL_COST) * (GRADIENT_COST if gradient else 1)
         compiler.spend(compiler.estimate(1, x.numel()))
-        if compiler.active and count > 1 and not self.manifold.is_complex and len(x) not in x.shape[1:]:
+        if self.terms is not None and softness is not None:
+            scored = _soft_score(self.target, self.terms, softness, x, steps, self._stand_in)
+        elif compiler.active and count > 1 and not self.manifold.is_complex and len(x) not in x.shape[1:]:
             # Populations grow and islands retire, so one graph must serve every count. A graph that is traced at a
             # count equal to one of the point's sizes may confuse the two.
             steps = None if steps is None else any_count(steps)

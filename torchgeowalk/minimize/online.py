@@ -170,7 +170,7 @@ class Reheating(CMAES):
         manifold, x = problem.manifold, state["anchor"]
         free = manifold.free(x)[0].expand(state["walkers"], -1)
         z = problem.random.normal(state["walkers"], manifold.uniform_size)
-        points, values, _ = problem.objective(manifold.assemble(free, z))
+        points, values = problem.objective(manifold.assemble(free, z))[:2]
         lowest, index = values.min(0, keepdim=True)
         state["anchor"] = torch.where(manifold.per_point(lowest < math.inf), points[index], x)
         details: State = {"values": values, "step": step_size(state)}
@@ -205,6 +205,6 @@ def _hop(problem: Problem, x: Tensor, extents: float) -> Tensor:
     objective, manifold = problem.objective, problem.manifold
     lengths = extents * problem.extent * 0.5 ** torch.arange(HALVINGS, dtype=x.dtype, device=x.device)
     steps = problem.random.normal(HALVINGS, manifold.noise_size) * lengths.unsqueeze(-1)
-    steps = steps if objective.scale is None else steps * objective.scale
+    steps = objective.scaled(steps)
     ends = torch.cat([manifold.walk(x.expand(HALVINGS, -1), steps)[0], x])
     return ends[objective.target.inside(ends).int().argmax()][None]

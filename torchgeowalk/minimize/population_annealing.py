@@ -79,7 +79,7 @@ class PopulationAnnealing(Solver):
         index = torch.arange(walkers, device=self.starts.device) * self.starts.shape[1] // walkers
         return self.init(problem, self.starts[:, index].flatten(0, 1), problem.extent)
 
-    def init(self, problem: Problem, x: Tensor, step: float) -> State:
+    def init(self, problem: Problem, x: Tensor, step: float | Tensor) -> State:
         """Here each point is a walker."""
         return {"walkers": problem.objective.by_problem(x), "step": step, "stage": self.first_stage, "idle": 0}
 

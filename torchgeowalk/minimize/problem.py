@@ -1,5 +1,6 @@
 """All that solvers know of what they minimise."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.minimize.archive import Archive
+from torchgeowalk.minimize.layout import Layout
 from torchgeowalk.minimize.objective import Objective, pick
 
 # Draws for each screened start, which find narrow basins in few dimensions and little in many:
@@ -15,6 +17,7 @@ from torchgeowalk.minimize.objective import Objective, pick
 SCREEN_QUADRATIC, SCREEN_LINEAR, MOST_DRAWS, FEWEST_STARTS = 400, 64, 48, 40
 LEAST_PATIENCE = 0.1  # still some 30,000 evaluations of each problem without progress
 STATE_NUMBERS = 2**24  # in the state of one round
+SMALLEST_SHARE = 1e-3  # of the least size: a point nearer to the origin than this is resolved no better
 QUARTILES = 1.35  # of a normal law lie this many deviations apart
 
 
@@ -34,7 +37,7 @@ class Problem:
     its archive stays empty, because its objective may change with every step.
     """
 
-    _SAVED = ("gradient", "spread", "range", "plateau", "flat", "graded", "calibrated", "unused")
+    _SAVED = ("gradient", "spread", "range", "plateau", "flat", "graded", "calibrated", "unused", "given", "least_size")
 
     def __init__(
         self,
@@ -63,6 +66,30 @@ class Problem:
         self.calibrated = self.archive.best
         #: The survey's points that no island has started from yet, best first.
         self.unused = objective.fallback[:, None][:, :0]
+        #: How many of those are the user's own.
+        self.given = 0
+        #: For each problem, the size that a point counts as having if it lies nearer to the origin.
+        self.least_size = torch.ones_like(self.spread, dtype=self.random.dtype)
+        #: Whether ``units`` have been set, and the point about which they stretch the starts of an unbounded space.
+        self.rescaled = False
+        self.center: Tensor | None = None
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return Layout(self.manifold, self.random.device)
+
+    @property
+    def units(self) -> Tensor:
+        """``(problems, k)``: how far a step of 1 goes along each of the layout's translations."""
+        if self.objective.scale is None:
+            return self.least_size.new_ones(self.problems, len(self.layout.axes))
+        return self.objective.scale[:, self.layout.axes]
+
+    def rescale(self, units: Tensor) -> None:
+        """No round may be under way, since its steps and slopes are in the old units."""
+        scale = units.new_ones(self.problems, self.manifold.noise_size)
+        self.objective.scale = scale.index_copy(1, self.layout.axes, units)
+        self.rescaled = True
 
     @property
     def descends(self) -> bool:
@@ -92,7 +119,11 @@ class Problem:
     def draw(self, count: int) -> Tensor:
         """``count`` fresh points for each problem, ``(problems * count, *shape)``."""
         assert self.starts is not None
-        return self.starts(count).flatten(0, 1)
+        x = self.starts(count)
+        if self.rescaled and self.center is not None:
+            center = self.layout.translated(self.center)[:, None]
+            x = self.layout.with_translated(x, center + (self.layout.translated(x) - center) * self.units[:, None])
+        return x.flatten(0, 1)
 
     def screen(self, count: int) -> Tensor:
         """As ``draw``, but each is the best of several. The first are those that the survey found."""
@@ -116,16 +147,30 @@ class Problem:
         best, ended, tolerance = self.objective.best, self.archive.best, self.archive.tolerance
         return self.per_island(best, islands), self.per_island(ended, islands), self.per_island(tolerance, islands)
 
+    def largest_entry(self, x: Tensor) -> Tensor:
+        """Of each point, in the units of the steps."""
+        if self.rescaled:
+            x = self.layout.with_translated(x, self.layout.translated(x) / self.per_island(self.units, len(x)))
+        return self.manifold.flatten(x).abs().amax(-1)
+
     def size_at(self, x: Tensor) -> Tensor:
         """For each point, a length against which a step is small or large."""
-        largest = self.manifold.flatten(x).abs().amax(-1)
-        return largest.clamp_min(1).clamp_max(self.extent * math.sqrt(self.manifold.dim))
+        size = self.largest_entry(x).maximum(self.per_island(self.least_size, len(x)))
+        return size.clamp_max(self.extent * math.sqrt(self.manifold.dim))
+
+    def resolution(self, x: Tensor) -> Tensor:
+        """For each point, a step that rounding would all but swallow."""
+        least = SMALLEST_SHARE * self.per_island(self.least_size, len(x))
+        return torch.finfo(self.random.dtype).eps * self.largest_entry(x).maximum(least)
 
     def state_dict(self) -> dict[str, Any]:
-        parts = {"objective": self.objective.state_dict(), "archive": dict(vars(self.archive))}
+        parts: dict[str, Any] = {"objective": self.objective.state_dict(), "archive": dict(vars(self.archive))}
+        parts["units"] = self.units if self.rescaled else None
         return {name: getattr(self, name) for name in self._SAVED} | parts
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in self._SAVED})
+        vars(self).update({name: state[name] for name in self._SAVED if name in state})
+        if state.get("units") is not None:
+            self.rescale(state["units"])
         vars(self.archive).update(state["archive"])
         self.objective.load_state_dict(state["objective"])

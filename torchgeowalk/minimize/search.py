@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.calls import Call
+from torchgeowalk.functions import Function
 from torchgeowalk.gradients import implicit
-from torchgeowalk.minimize import stopping, survey
+from torchgeowalk.minimize import stopping, survey, units
 from torchgeowalk.minimize.archive import Archive, Minima
-from torchgeowalk.minimize.barrier import bfgs_for
 from torchgeowalk.minimize.basin_hopping import BasinHopping
 from torchgeowalk.minimize.cmaes import CMAES, LocalCMAES
 from torchgeowalk.minimize.noise import Averaging, Exploration
@@ -19,6 +19,7 @@ from torchgeowalk.minimize.objective import Objective
 from torchgeowalk.minimize.population_annealing import PopulationAnnealing
 from torchgeowalk.minimize.problem import Problem
 from torchgeowalk.minimize.restarts import Restarts
+from torchgeowalk.minimize.soft_maximum import bfgs_for
 from torchgeowalk.minimize.starts import Starts
 from torchgeowalk.minimize.verification import challenge_best, confirm_runners_up
 from torchgeowalk.smc.probes import has_normals
@@ -28,6 +29,9 @@ EQUAL = 0.6  # of a solver that suits the problem
 RIVAL, MOST_RIVAL = 0.06, 0.25  # of one that probably does not, at first and after the best has long stood
 RIVAL_DIMENSIONS = 6  # beside gradients, CMA-ES has at most this over the dimension: it needs dim² evaluations
 NOISY_GROWTHS = 2  # of a population that polishes under noise
+EARLY_UNITS_SHARE = 0.03  # of the effort so far, that measuring the units may cost before the run is about to end
+MOST_RESCALINGS = 4  # each reaches further; more would only chase a minimum that is flatter than quadratic
+_SAVED = ("reason", "done", "measured", "rescalings")
 
 
 def default_restarts(problem: Problem) -> Restarts:
@@ -56,6 +60,8 @@ class Search:
     stop_below: float | None
     #: Whether the caller has gradients on.
     differentiable: bool
+    #: If the objective is a ``Max``, its terms.
+    terms: Function | None = None
 
     def __post_init__(self) -> None:
         self.context, region = self.call.driver, self.call.region
@@ -68,6 +74,9 @@ class Search:
         #: Why the run has ended, or will unless the last check finds a lower minimum.
         self.reason: str | None = None
         self.done = False
+        #: The best values when the units were last measured, and how often they have changed.
+        self.measured: Tensor | float = math.inf
+        self.rescalings = 0
         #: Rows of temperatures and best values ``(stages, problems)``, and the evaluations until each.
         self.history: dict[str, list[Any]] = {"temperature": [], "best": [], "evaluations": []}
 
@@ -85,6 +94,9 @@ class Search:
 
     def _begin(self) -> None:
         self._pose(Starts(self.context, self.call.target, self.init))
+        searches_region = self.problem.region is not None and self.annealing is None
+        if searches_region and (found := units.units_of_region(self.problem, self.starts.sample)) is not None:
+            self.problem.rescale(found)
         survey.survey(self.problem, self.init, self.gradient)
         if self.problem.flat.all():
             self.reason = "flat"
@@ -95,8 +107,11 @@ class Search:
     def _pose(self, starts: Starts) -> None:
         context, target, self.starts = self.context, self.call.target, starts
         objective = Objective(context, target, starts.fallback, self.stop_below)
+        objective.terms = self.terms
         self.problem = Problem(objective, starts.extent, starts.draw, self.call.walkers)
         self.problem.barrier = has_normals(target, starts.sample[:, None])
+        if target.region is None and len(self.problem.layout.axes):
+            self.problem.center = 0 * starts.fallback if self.init is None else self.init.mean(1)
         self.rule = stopping.StoppingRule(self.problem)
         # Gradients are worth their evaluations only if these leave some for the search.
         if self.differentiable and context.budget > 2 * implicit.EVALUATIONS:
@@ -120,13 +135,36 @@ class Search:
                 "objective gave two values for one point. Make it deterministic; or leave out kernel and schedule, "
                 "and the run will average the noise."
             )
-        self.problem.archive = Archive(self.starts.fallback)
         self.problem.gradient = False
         self.averaging = Averaging(self.problem)
+        self._start_over()
+        return True
+
+    def _changes_units(self, share: float) -> bool:
+        """Measure them, if the best has changed since the last time and that costs at most this share of the effort."""
+        problem, objective = self.problem, self.problem.objective
+        cost = 2 * len(problem.layout.axes)
+        affordable = 0 < cost <= min(share * objective.effort, problem.remaining / 4)
+        if self.annealing is not None or not affordable or not (objective.best < self.measured).any():
+            return False
+        found = units.units_at_best(problem)
+        self.measured = objective.best - problem.archive.tolerance
+        if found is None or self.rescalings >= MOST_RESCALINGS:
+            return False
+        self.rescalings += 1
+        self.measured = objective.best + math.inf
+        problem.rescale(found)
+        problem.calibrated = self.measured
+        survey.survey(problem, objective.point[:, None], problem.gradient and "auto")
+        self._start_over()
+        return True
+
+    def _start_over(self) -> None:
+        """Keep the best point, and forget where islands have ended."""
+        self.problem.archive = Archive(self.starts.fallback)
         self.rule = stopping.StoppingRule(self.problem)
         self.reason = None
         self._choose_solvers()
-        return True
 
     def _advance(self, restarts: Restarts, slot: int | None) -> None:
         objective = self.problem.objective
@@ -147,6 +185,8 @@ class Search:
             if self._turns_noisy():
                 return
             survey.calibrate(problem)
+        if self.averaging is None and self._changes_units(EARLY_UNITS_SHARE):
+            return
         if self.annealing is not None and not self.annealing.rough:  # walkers are still as warm as the last stage
             archive.tolerance = archive.tolerance.maximum(minima.slack[:, 0])
         archive.add(minima, problem.plateau)
@@ -157,7 +197,7 @@ class Search:
     def _check(self, restarts: Restarts) -> None:
         if self.averaging is not None:
             self.averaging.candidate = None
-        elif self.annealing is None:
+        elif self.annealing is None and not self._changes_units(1):
             challenge_best(self.problem, restarts.polisher or CMAES())
             confirm_runners_up(self.problem)
             if self.reason == "agreement" and (stopping.agreeing(self.problem) < stopping.QUORUM).any():
@@ -183,11 +223,11 @@ class Search:
         state = {name: part.state_dict() for name, part in self._parts().items() if part is not None}
         state |= {"history": {name: list(rows) for name, rows in self.history.items()}}
         state |= {"averaging": self.averaging and self.averaging.own_state(), "starts": self.starts.state_dict()}
-        return state | {"reason": self.reason, "done": self.done}
+        return state | {name: getattr(self, name) for name in _SAVED}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._pose(Starts(self.context, self.call.target, self.init, state["starts"]))
-        self.reason, self.done = state["reason"], state["done"]
+        vars(self).update({name: state[name] for name in _SAVED if name in state})
         self.history = {name: list(rows) for name, rows in state["history"].items()}
         self.problem.load_state_dict(state["problem"])
         if state["averaging"] is not None:

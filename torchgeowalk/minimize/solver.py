@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchgeowalk.manifolds import Manifold
 from torchgeowalk.minimize.archive import Minima
 from torchgeowalk.minimize.problem import Problem
 
@@ -16,7 +15,6 @@ State = dict[str, Any]
 
 FIRST_STEP = 0.3  # of a new island, as a share of the region's extent
 POLISH_STEP = 0.01  # small enough to stay in the basin
-SMALLEST_COORDINATE = 1e-3  # a point nearer to the origin than this is resolved no better
 
 
 class Progress(NamedTuple):
@@ -46,8 +44,8 @@ class Solver:
     #: Whether its islands end only near minima, so that they must be polished before they count.
     rough = False
 
-    def init(self, problem: Problem, x: Tensor, step: float) -> State:
-        """Islands at ``x (islands, *shape)``, whose first steps have the deviation ``step`` in each coordinate."""
+    def init(self, problem: Problem, x: Tensor, step: float | Tensor) -> State:
+        """Islands at ``x (islands, *shape)``, whose first steps have the deviation ``step``, or each its own."""
         raise NotImplementedError
 
     def step(self, problem: Problem, state: State) -> tuple[State, Progress]:
@@ -107,9 +105,3 @@ def finish(solver: Solver, problem: Problem, state: State) -> Minima:
     while minima is None:
         state, _, minima = advance(solver, problem, state)
     return minima
-
-
-def resolution(manifold: Manifold, x: Tensor) -> Tensor:
-    """For each point, a step that rounding would all but swallow."""
-    flat = manifold.flatten(x)
-    return torch.finfo(flat.dtype).eps * flat.abs().amax(-1).clamp_min(SMALLEST_COORDINATE)

@@ -19,6 +19,9 @@ SAME_ROUNDINGS, SAME_SPREAD = 64, 1e-5
 NEIGHBOURS = 5  # of the best point, whose median rise is the tolerance
 # They lie eps ** NEAR_POWER / NEAR_DIVISOR away, a little further than a search by values alone can resolve.
 NEAR_POWER, NEAR_DIVISOR = 0.32, 8
+NEAR_ROUNDINGS = 8  # and far from the origin, at least so many roundings of the point
+NEAR_ORIGIN = 0.1  # a point with no larger entry may be in small units
+RUNG, RUNGS = 30.0, 14  # the ratio and the number of the lengths at which the origin is tested: down to 1e-20
 CLIFF = 0.02  # of the spread: a greater rise, such as a penalty's, says nothing of how close two minima are
 TOLERANCE_ROUNDINGS, LEAST_RELATIVE = 8, 1e-8  # the tolerance is never less, in the value's own units
 
@@ -58,6 +61,7 @@ def survey(problem: Problem, init: Tensor | None, gradient: bool | str) -> None:
             raise ValueError('gradient=True, but autograd gives the objective no gradient. Pass gradient="auto".')
     if problem.gradient:  # descents from the user's best two starts are worth having, even if they start higher
         values = values.scatter(1, values[:, :given].argsort()[:, :2], -math.inf)
+        problem.given = min(given, 2)
     problem.unused = pick(x, values.argsort()[:, :valid])
 
 
@@ -70,12 +74,34 @@ def is_noisy(problem: Problem) -> bool:
     return bool(((second < math.inf) & ((first - second).abs() > rounding)).any())
 
 
+def _find_least_size(problem: Problem) -> None:
+    """A minimum near the origin is resolved against its own size, unless the origin is as low as all around it."""
+    objective, layout, dtype = problem.objective, problem.layout, problem.random.dtype
+    near = problem.largest_entry(objective.point) < NEAR_ORIGIN
+    if not len(layout.axes) or not near.any():
+        problem.least_size = torch.ones_like(problem.least_size)
+        return
+    origin = layout.with_translated(objective.point, 0 * layout.translated(objective.point))
+    at_origin = objective(origin).values
+
+    def below_origin() -> Tensor:
+        return objective.best + SAME_ROUNDINGS * torch.finfo(dtype).eps * objective.best.abs() < at_origin
+
+    if (near & ~below_origin()).any():
+        lengths = NEAR_ORIGIN * RUNG ** -torch.arange(RUNGS, dtype=dtype, device=origin.device)
+        steps = problem.random.normal(len(origin), 1, problem.manifold.noise_size) * lengths[:, None]
+        objective(origin.repeat_interleave(2 * RUNGS, 0), torch.cat([steps, -steps], 1).flatten(0, 1))
+    problem.least_size = torch.where(near & below_origin(), problem.largest_entry(objective.point), 1)
+
+
 def calibrate(problem: Problem) -> None:
     """Set the archive's tolerance: values agree if they differ by less than a tiny step changes the best."""
     objective, manifold, spread = problem.objective, problem.manifold, problem.spread
+    _find_least_size(problem)
     best, x = objective.best, objective.point.repeat_interleave(NEIGHBOURS, 0)
     eps = torch.finfo(problem.random.dtype).eps
     length = problem.size_at(x) * (eps**NEAR_POWER / NEAR_DIVISOR / math.sqrt(manifold.dim))
+    length = length.maximum(NEAR_ROUNDINGS * problem.resolution(x))
     values = objective(x, problem.random.normal(len(x), manifold.noise_size) * length[:, None]).values
     rises = (objective.by_problem(values) - best[:, None]).abs().nan_to_num(math.nan, math.nan)
     local = torch.where(rises > CLIFF * spread[:, None], 0, rises).nanmedian(-1)[0]

@@ -4,11 +4,10 @@ import math
 
 import torch
 
-from torchgeowalk.minimize.barrier import bfgs_for
-from torchgeowalk.minimize.basin_hopping import factor_mask
 from torchgeowalk.minimize.cmaes import CMAES
 from torchgeowalk.minimize.objective import pick
 from torchgeowalk.minimize.problem import Problem
+from torchgeowalk.minimize.soft_maximum import bfgs_for
 from torchgeowalk.minimize.solver import Solver, finish
 
 RUNNERS_UP = 8  # in a result
@@ -49,11 +48,13 @@ def challenge_best(problem: Problem, polisher: Solver) -> None:
     count = min(objective.width, problem.capacity(4 * manifold.size), math.ceil(CHALLENGE * objective.effort))
     for _ in range(math.ceil(CHALLENGE * objective.effort / count)):
         x = objective.point.repeat_interleave(count, 0)
-        mask = factor_mask(manifold, problem.random.uniform(len(x)))
+        mask = problem.layout.factor_mask(problem.random.uniform(len(x)))
         objective(x, problem.extent * mask * problem.random.normal(len(x), manifold.noise_size))
     # Descents can all jam at one kink of a wall, as in a level that is a maximum. CMA-ES gets past that.
     if problem.descends and region is not None and not region.connected:
         finish(solver := CMAES(), problem, solver.polish(problem, objective.point))
     beaten = objective.best < problem.archive.best - problem.archive.tolerance
+    if objective.terms is not None:  # whose records are left rough
+        beaten |= problem.archive.entries["slack"][:, 0] > problem.archive.tolerance
     if beaten.any():
         problem.archive.add(finish(polisher, problem, polisher.polish(problem, objective.point)).only(beaten))
