@@ -168,13 +168,13 @@ def test_what_cannot_be_differentiated_raises():
         for value, order in [(law.log_prob(NORTH), 3), (law.entropy(), 2)]:
             with pytest.raises(ValueError, match="too high an order"):
                 derivative(value, order)
-    for law in (VonMisesFisher(NORTH, kappa), IsotropicGaussian(EYE, kappa)):
+    for law in (VonMisesFisher(NORTH, kappa), IsotropicGaussian(EYE, kappa), MatrixFisher(kappa * EYE)):
         with pytest.raises(ValueError, match="too high an order"):
             derivative(law.rsample().sum(), 2)
     with pytest.raises(NotImplementedError):
         torch.func.jvp(lambda k: VonMisesFisher(NORTH, k).rsample(), (kappa,), (kappa,))
-    with pytest.raises(NotImplementedError, match="no reparametrised draws"):
-        MatrixFisher(EYE).rsample()
+    with pytest.raises(NotImplementedError, match=r"up to Sphere\(4\)"):
+        Bingham(torch.eye(5)).rsample()
     with pytest.raises(ValueError, match="curvature"):
         Uniform(gw.from_geoopt(geoopt.SphereProjection(learnable=True), (2,))).entropy().backward()
 

@@ -21,6 +21,7 @@ from torchgeowalk.distributions import (
     polar_angle,
     quadratic_form,
     rejection,
+    transport,
 )
 
 SO3, DOUBLE, COUNT, FALSE_ALARM = gw.SpecialOrthogonal(3), torch.float64, 20_000, 1e-5
@@ -224,3 +225,45 @@ def test_gradients_of_draws_are_unbiased(build, parameter):
     gradients = torch.autograd.grad((build(copies).rsample() * weights).sum(), copies)[0]
     truth = torch.autograd.grad((build(parameter).mean * weights).sum(), parameter)[0]
     assert has_mean(gradients, truth) and not has_mean(gradients, 0.8 * truth)
+
+
+@pytest.mark.parametrize(
+    "gaps",
+    [
+        (0, 0),
+        (5, 0),
+        (0, 0, 0),
+        (9, 9, 0),
+        (300, 0, 0),
+        (0, 0, 0, 0),
+        (7, 3, 1, 0),
+        (1e4, 20, 15, 0),
+        (1e6, 1e6, 1e6, 0),
+    ],
+)
+def test_binghams_displacement_solves_the_continuity_equation(gaps):
+    """div v + v · ∇ log p + δ log p = 0 at each point, which makes the gradient of every expectation unbiased."""
+    n, gaps = len(gaps), torch.tensor(gaps, dtype=DOUBLE)
+    law, change = Bingham(-gaps.diag()), devices.randn(n, n, dtype=DOUBLE)
+    x, change, sphere = law.sample((100,)), change + change.T, gw.Sphere(n)
+
+    def flux(y):
+        y = sphere.projx(y)
+        field = transport.displacement(y, gaps, law.covariance_matrix.diag(), change)
+        return field * (law.log_prob(y) - law.log_prob(x)).exp().unsqueeze(-1)
+
+    steps = 1e-4 / (1 + gaps).sqrt()
+    divergence = sum((flux(x + step) - flux(x - step))[:, i] / (2 * steps[i]) for i, step in enumerate(steps.diag()))
+    score = (x @ change * x).sum(-1) - (change * law.covariance_matrix).sum()
+    assert (divergence + score).abs().max() < 1e-4 * score.std()
+
+
+@pytest.mark.parametrize("matrix", [torch.zeros(3, 3), 4 * torch.eye(3), 3 * devices.randn(3, 3)])
+@pytest.mark.parametrize("family", [Bingham, MatrixFisher])
+def test_gradients_in_a_matrix_are_unbiased(family, matrix):
+    copies, matrix = matrix.expand(COUNT // 8, 3, 3).clone().requires_grad_(), matrix.clone().requires_grad_()
+    weights, x, law = devices.randn(3, 3, seed=1), family(copies).rsample(), family(matrix)
+    values, mean = (x.unsqueeze(-1) * x.unsqueeze(-2), law.covariance_matrix) if family is Bingham else (x, law.mean)
+    gradients = torch.autograd.grad((values * weights).sum(), copies)[0]
+    truth = torch.autograd.grad((mean * weights).sum(), matrix)[0]
+    assert has_mean(gradients, truth) and not has_mean(gradients, 0.5 * truth)

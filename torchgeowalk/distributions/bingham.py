@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +10,8 @@ from torchgeowalk.manifolds import Sphere
 
 class Bingham(QuadraticLaw):
     """The law on the unit sphere in Rⁿ with a density proportional to ``exp(x @ matrix @ x)``: a law of axes, ±x.
+
+    Up to n = 4, which covers quaternions, ``rsample`` has unbiased gradients. Beyond, there is only ``sample``.
 
     Args:
         matrix: ``(..., n, n)``, with n at least 2. Only its symmetric part counts, and adding a multiple of the
@@ -47,9 +48,6 @@ class Bingham(QuadraticLaw):
     def covariance_matrix(self) -> Tensor:
         """The mean of xxᵀ, ``(..., n, n)``."""
         return self._form().scatter().to(self._dtype).expand(self.matrix.shape)
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self._form().draw((*sample_shape, *self.batch_shape)).to(self._dtype)
 
     def unnormalized_log_prob(self, value: Tensor) -> Tensor:
         """``value @ matrix @ value``, with no checks and in the tensors' own precision: the cheapest for a sampler."""

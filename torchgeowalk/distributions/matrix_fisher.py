@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +11,7 @@ from torchgeowalk.manifolds import SpecialOrthogonal
 class MatrixFisher(QuadraticLaw):
     """The law on SO(3) with a density proportional to ``exp(trace(matrix.T @ x))``.
 
-    Its quaternions follow a Bingham law, which gives its normaliser and its draws.
+    Its quaternions follow a Bingham law, which gives its normaliser, its draws and their unbiased gradients.
 
     Args:
         matrix: Any ``(..., 3, 3)``, such as nine outputs of a network. The mode is the nearest rotation to it, and
@@ -46,12 +45,12 @@ class MatrixFisher(QuadraticLaw):
         """The expectation of a draw, which is not a rotation."""
         return self._points_per_law(mean_rotation(self._form().scatter()))
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return rotation_of(self._form().draw((*sample_shape, *self.batch_shape))).to(self._dtype)
-
     def unnormalized_log_prob(self, value: Tensor) -> Tensor:
         """``trace(matrix.T @ value)``, with no checks and in the tensors' own precision: the cheapest for a sampler."""
         return (self.matrix * value).sum(-1).sum(-1)
+
+    def _points(self, x: Tensor) -> Tensor:
+        return rotation_of(x).to(self._dtype)
 
     def _symmetric(self, matrix: Tensor) -> Tensor:
         return quaternion_form(matrix)

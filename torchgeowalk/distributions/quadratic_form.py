@@ -13,7 +13,8 @@ from torch import Tensor
 from torchgeowalk.distributions.contour import Squares, saddle_point, square_moments
 from torchgeowalk.distributions.increments import increment
 from torchgeowalk.distributions.rejection import rejection_sample
-from torchgeowalk.manifolds import linalg
+from torchgeowalk.distributions.transport import displacement
+from torchgeowalk.manifolds import linalg, spectral
 
 _TIED = 1e-14  # of the matrix's size: eigenvalues that are closer are equal to within float64's rounding
 
@@ -78,11 +79,13 @@ class QuadraticForm(NamedTuple):
         return vectors[..., -1] + (vectors @ turn.unsqueeze(-1)).squeeze(-1)
 
     def draw(self, shape: tuple[int, ...]) -> Tensor:
-        """Exact draws ``(*shape, n)``, where the batch broadcasts to ``shape``."""
+        """Exact draws ``(*shape, n)``, where the batch broadcasts to ``shape``, with the matrix's gradients."""
         n, spectrum = self.matrix.shape[-1], self.spectrum
         deviations = (spectrum.saddle / (spectrum.saddle + spectrum.gaps)).sqrt()
         parameters = torch.cat([deviations, spectrum.saddle], -1).expand(*shape, n + 1).reshape(-1, n + 1)
         x = rejection_sample(propose, parameters, least_acceptance(n)).reshape(*shape, n)
+        if spectral.differentiable(self.matrix):
+            x = x + displacement(x, spectrum.gaps, spectrum.squares.mean, self._change(1))
         return torch.einsum("...ij,...j->...i", spectrum.vectors, x)
 
     def _change(self, order: int) -> Tensor:

@@ -11,6 +11,7 @@ from torchgeowalk import _compat
 from torchgeowalk.distributions.base import ParametricDistribution
 from torchgeowalk.distributions.quadratic_form import QuadraticForm, decompose
 from torchgeowalk.distributions.support import Finite
+from torchgeowalk.distributions.transport import MOST_COORDINATES
 from torchgeowalk.manifolds import Manifold, linalg
 
 
@@ -22,16 +23,27 @@ class QuadraticLaw(ParametricDistribution):
     def __init__(self, manifold: Manifold, matrix: Tensor, validate_args: bool | None) -> None:
         super().__init__(manifold, validate_args, matrix=matrix)
         self._decompose()
+        self.has_rsample = self._decomposed.shape[-1] <= MOST_COORDINATES
 
     @property
     def matrix(self) -> Tensor:
         return self._parameter("matrix")
 
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        form = self._form()
+        return self._points(form._replace(matrix=form.matrix.detach()).draw((*sample_shape, *self.batch_shape)))
+
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        raise NotImplementedError(
-            f"{type(self).__name__} has no reparametrised draws. Use sample, and for the gradient of an expectation, "
-            f"weight by log_prob: (f(x).detach() * law.log_prob(x)).mean()."
-        )
+        if not self.has_rsample:
+            raise NotImplementedError(
+                f"Draws have gradients up to Sphere({MOST_COORDINATES}), but this law is on {self.manifold}. Use "
+                f"sample, and for the gradient of an expectation, that of (f(x).detach() * law.log_prob(x)).mean()."
+            )
+        return self._points(self._form().draw((*sample_shape, *self.batch_shape)))
+
+    def _points(self, x: Tensor) -> Tensor:
+        """Points of the manifold, in the dtype of results, from those of the quadratic form's sphere."""
+        return x.to(self._dtype)
 
     def _symmetric(self, matrix: Tensor) -> Tensor:
         """The matrix of the quadratic form, from the parameter."""
