@@ -60,5 +60,5 @@ def _planned_size(rows: int) -> int:
 def _first_accepted(candidates: Tensor, accepted: Tensor) -> tuple[Tensor, Tensor]:
     if len(candidates) == 1:
         return candidates[0], accepted[0]
-    found, first = accepted.max(0)
-    return candidates.gather(0, first[None, :, None].expand(1, -1, candidates.shape[-1]))[0], found
+    found, first = accepted.to(candidates.dtype).max(0)  # Inductor cannot compile the maximum of these bools
+    return candidates.gather(0, first[None, :, None].expand(1, -1, candidates.shape[-1]))[0], found > 0
