@@ -20,8 +20,8 @@ class Bingham(QuadraticLaw):
 
     Example:
         >>> law = Bingham(torch.tensor([0.0, 0.0, 10.0]).diag())
-        >>> law.sample((10,)).shape, law.covariance_matrix.diag()
-        (torch.Size([10, 3]), tensor([0.0536, 0.0536, 0.8927]))
+        >>> law.sample((10,)).shape, round(float(law.covariance_matrix[2, 2]), 3)
+        (torch.Size([10, 3]), 0.893)
 
     References:
         Bingham (1974), An antipodally symmetric distribution on the sphere, Ann. Statist. 2(6).

@@ -27,8 +27,8 @@ class IsotropicGaussian(ParametricDistribution):
 
     Example:
         >>> law = IsotropicGaussian(torch.eye(3), 0.5)
-        >>> law.rsample((10,)).shape, law.entropy()
-        (torch.Size([10, 3, 3]), tensor(2.0840))
+        >>> law.rsample((10,)).shape, round(float(law.entropy()), 3)
+        (torch.Size([10, 3, 3]), 2.084)
 
     References:
         Nikolayev and Savyolova (1997), Normal distribution on the rotation group SO(3), Textures Microstruct. 29.

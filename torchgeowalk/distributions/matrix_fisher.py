@@ -21,8 +21,8 @@ class MatrixFisher(QuadraticLaw):
     Example:
         >>> import torch
         >>> law = MatrixFisher(10 * torch.eye(3))
-        >>> law.sample((10,)).shape, law.mean.trace()
-        (torch.Size([10, 3, 3]), tensor(2.8480))
+        >>> law.sample((10,)).shape, round(float(law.mean.trace()), 3)
+        (torch.Size([10, 3, 3]), 2.848)
 
     References:
         Khatri and Mardia (1977), The von Mises-Fisher matrix distribution in orientation statistics, JRSS B 39(1).

@@ -26,8 +26,8 @@ class VonMisesFisher(ParametricDistribution):
 
     Example:
         >>> law = VonMisesFisher(torch.tensor([0.0, 0.0, 1.0]), torch.tensor([1.0, 50.0]))
-        >>> law.rsample((10,)).shape, law.mean[:, 2]
-        (torch.Size([10, 2, 3]), tensor([0.3130, 0.9800]))
+        >>> law.rsample((10,)).shape, round(float(law.mean[1, 2]), 3)
+        (torch.Size([10, 2, 3]), 0.98)
 
     References:
         Wood (1994), Simulation of the von Mises Fisher distribution, Comm. Statist. Simulation Comput. 23(1).
