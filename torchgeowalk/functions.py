@@ -15,8 +15,8 @@ Function = Callable[[Tensor], Tensor]
 def pointwise(function: Callable[[Any], Any], *, numpy: bool = False) -> Function:
     """Batch a function of one point by calling it once for each point.
 
-    The function gets a tensor, which NumPy's functions accept, or with ``numpy=True`` an array. It returns a number,
-    a bool, an array or a tensor. Results that carry gradients keep them. A function written for a whole batch is
+    The function gets a tensor, or with ``numpy=True`` an array, which NumPy code needs in a run on a device. It returns
+    a number, a bool, an array or a tensor. Results that carry gradients keep them. A function written for a whole batch is
     far faster; ``torch.vmap(function)`` makes one from plain torch code.
 
     >>> pointwise(lambda x: float(x[0]) ** 2)(torch.tensor([[1.0, 0.0], [3.0, 4.0]]))

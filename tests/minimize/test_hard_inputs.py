@@ -136,8 +136,8 @@ def test_a_budget_is_never_exceeded(mode, budget):
 
 def test_a_small_budget_is_spent_frugally():
     with pytest.warns(gw.ConvergenceWarning, match="max_evaluations"):
-        best = gw.anneal(SPHERE, height, gradient=False, max_evaluations=300, seed=0)
-    assert best.value < -0.9999  # 300 blind draws reach about -0.95
+        runs = [gw.anneal(SPHERE, height, gradient=False, max_evaluations=300, seed=seed) for seed in range(9)]
+    assert torch.stack([best.value for best in runs]).median() < -0.9999  # 300 blind draws reach about -0.95
 
 
 @modes
@@ -182,13 +182,14 @@ def test_no_lower_bound_is_not_called_converged(gradient):
         assert not gw.anneal(gw.Euclidean(3), height, gradient=gradient, seed=0).converged
 
 
-def test_numpy_and_edits_in_place():
+@pytest.mark.parametrize("array", [pytest.param(False, marks=pytest.mark.cpu), True])
+def test_numpy_and_edits_in_place(array):
     def simulator(x):
         value = -numpy.asarray(x)[0]
         x[:] = 0
         return value
 
-    best = gw.anneal(gw.Sphere(3), gw.pointwise(simulator), stop_below=-0.9999, seed=0)
+    best = gw.anneal(gw.Sphere(3), gw.pointwise(simulator, numpy=array), stop_below=-0.9999, seed=0)
     assert best.point[0] >= 0.9999
 
 
@@ -204,6 +205,7 @@ def test_noise_is_averaged_away(budget):
     assert watched.lowest < truth - 0.2  # what the lucky draw would have claimed
 
 
+@pytest.mark.cpu  # whose cache sets the size
 def test_a_large_objective_is_called_in_small_batches():
     weights = torch.full((2**17,), 2.0**-17)
     watched = Watched(lambda x: (x[:, :1] * weights).sum(-1))

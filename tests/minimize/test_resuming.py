@@ -82,7 +82,7 @@ def test_ranks_share_the_work_and_the_result(tmp_path):
         for rank in ranks:
             rank.kill()
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    least = 2 * rugged(torch.linspace(-1, 1, 100_001)[:, None]).min()
+    least = 2 * float(rugged(torch.linspace(-1, 1, 100_001)[:, None]).min())
     for ours, theirs in zip(first, second, strict=True):
         assert all(map(torch.equal, ours[:3], theirs[:3])) and ours[3:5] == theirs[3:5]
         assert ours[3] == ours[5] + theirs[5] and (ours[1] - least).abs().max() < 1e-5

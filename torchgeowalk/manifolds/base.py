@@ -144,6 +144,10 @@ class Manifold(geoopt.Manifold):
     def cast(self, x: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
         return x.to(dtype.to_complex() if self.is_complex else dtype).to(device)
 
+    def magnitude(self, x: Tensor) -> Tensor:
+        """Of each point: a length, whose product with the dtype's epsilon is about the point's rounding error."""
+        return self.flatten(x).abs().amax(-1)
+
     def blocks(self) -> list[Block]:
         """The factors that a point is made of, in order. The rows of a flat matrix count as factors."""
         count = self.shape[0] if self.flat and self.ndim > 1 else self.factors

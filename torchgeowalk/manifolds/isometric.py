@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchgeowalk.manifolds.base import Manifold, requiring_gradients
 from torchgeowalk.manifolds.linalg import Constant
-from torchgeowalk.manifolds.parametrization import Parametrization
+from torchgeowalk.manifolds.parametrization import Parametrization, Pull
 from torchgeowalk.randomness import Randomness
 
 #: A tensor where it must carry the gradient of a learnable curvature or scale.
@@ -104,7 +104,7 @@ class Isometric(Manifold):
     ) -> None:
         super().__init__()
         self.label, self.base, self.coordinates, self.scale = label, base, coordinates, scale
-        self.sources = (source,)  # as a submodule, it would decide the dtype and the device of runs
+        self.sources: tuple[Any, ...] = (source,)  # a submodule would decide the dtype and the device of runs
         self.shape, self.dim, self.log_scale = shape, base.dim, base.dim * math.log(scale)
         for fact in ("is_complex", "exact", "cannot_sample", "quotient", "has_distance", "factors"):
             setattr(self, fact, getattr(base, fact))
@@ -266,3 +266,7 @@ class _IsometricParametrization(Parametrization):
     def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
         y, energy = self.base.lower(q)
         return self.manifold.coordinates.down(y), energy - self.manifold.log_scale
+
+    def linearize(self, q: Tensor) -> tuple[Tensor, Tensor | float, Pull]:
+        chart, (y, energy, pull) = self.manifold.coordinates, self.base.linearize(q)
+        return chart.down(y), energy - self.manifold.log_scale, lambda slope: pull(chart.pull(y, slope))

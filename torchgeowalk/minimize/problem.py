@@ -151,7 +151,7 @@ class Problem:
         """Of each point, in the units of the steps."""
         if self.rescaled:
             x = self.layout.with_translated(x, self.layout.translated(x) / self.per_island(self.units, len(x)))
-        return self.manifold.flatten(x).abs().amax(-1)
+        return self.manifold.magnitude(x)
 
     def size_at(self, x: Tensor) -> Tensor:
         """For each point, a length against which a step is small or large."""

@@ -40,7 +40,7 @@ def flat(problem: Problem) -> Tensor:
 
 def unbounded(problem: Problem) -> Tensor:
     objective = problem.objective
-    return (objective.best == -math.inf) | (problem.manifold.flatten(objective.point).abs().amax(-1) > FAR_AWAY)
+    return (objective.best == -math.inf) | (problem.largest_entry(objective.point) > FAR_AWAY)
 
 
 def settled(problem: Problem, ranks: int = 1) -> Tensor:

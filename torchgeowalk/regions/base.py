@@ -9,6 +9,7 @@ from torch import Tensor
 from torchgeowalk import checks
 from torchgeowalk.functions import Function, call
 from torchgeowalk.manifolds import Manifold
+from torchgeowalk.manifolds.affine import Section
 from torchgeowalk.randomness import Randomness
 
 
@@ -67,16 +68,21 @@ class Region:
         Its manifold is fixed at the present curvatures and scales.
         """
         manifold = self.manifold.current()
-        region = type(self)(manifold, *self.given) if self.given else copy.copy(self)
+        region = self.on(manifold)
         region.manifold, region.batch = manifold, batch
         return region
+
+    def on(self, manifold: Manifold) -> Self:
+        """The region that the same arguments give on a manifold with the same points."""
+        return type(self)(manifold, *self.given) if self.given else copy.copy(self)
 
     def prepared(self, dtype: torch.dtype, device: torch.device, batch: int | None) -> Self:
         """A copy for one run, with its tensors detached and beside the walkers."""
         region = self.renewed(batch)
         for name, value in vars(region).items():
             if isinstance(value, Tensor):
-                value = value.detach().to(dtype.to_complex() if value.is_complex() else dtype).to(device, copy=True)
+                kind = dtype.to_complex() if value.is_complex() else dtype if value.is_floating_point() else value.dtype
+                value = value.detach().to(kind).to(device, copy=True)
                 setattr(region, name, value.as_subclass(Tensor))
         return region
 
@@ -86,6 +92,10 @@ class Region:
             return self.oracle(x)
         inside = self.levels(x).amax(-1) <= level
         return inside & self.oracle(x) if self.has_oracle else inside
+
+    def clears(self, x: Tensor) -> Tensor:
+        """``contains``, less the points that another rounding could put on a wall, where a density may be NaN."""
+        return self.contains(x)
 
     def oracle(self, x: Tensor) -> Tensor:
         inside = call("contains", self.function, x, self.manifold.ndim, self.batch)
@@ -119,10 +129,16 @@ class Intersection(Region):
 
     def __init__(self, *regions: Region) -> None:
         self.parts = [part for region in regions for part in getattr(region, "parts", [region])]
-        self._attach(self.parts[0].manifold)
-        for part in self.parts:
-            if repr(part.manifold) != repr(self.manifold):
-                raise ValueError(f"Regions of {self.manifold} and of {part.manifold} cannot be intersected.")
+        #: The parts that lie in a section of the others' manifold, as a polytope with equalities does.
+        self.sections = [part for part in self.parts if isinstance(part.manifold, Section)]
+        if sum(part.manifold.dim < part.manifold.ambient[0].dim for part in self.sections) > 1:
+            raise ValueError("Two polytopes with equalities cannot be intersected. Give all equalities to one of them.")
+        self.sections.sort(key=lambda part: part.manifold.dim)
+        self._attach((self.sections or self.parts)[0].manifold)
+        first, *others = (getattr(part, "ambient", part.manifold) for part in self.parts)
+        for other in others:
+            if repr(other) != repr(first):
+                raise ValueError(f"Regions of {first} and of {other} cannot be intersected.")
         self.has_levels = any(part.has_levels for part in self.parts)
         self.has_oracle = any(part.has_oracle for part in self.parts)
         self.connected = self.walls() is not None
@@ -137,6 +153,9 @@ class Intersection(Region):
     def prepared(self, dtype: torch.dtype, device: torch.device, batch: int | None) -> Self:
         return type(self)(*[part.prepared(dtype, device, batch) for part in self.parts])
 
+    def clears(self, x: Tensor) -> Tensor:
+        return torch.stack([part.clears(x) for part in self.parts]).all(0)
+
     def oracle(self, x: Tensor) -> Tensor:
         return torch.stack([part.oracle(x) for part in self.parts if part.has_oracle]).all(0)
 
@@ -144,20 +163,20 @@ class Intersection(Region):
         return torch.cat([part.levels(x) for part in self.parts if part.has_levels], -1)
 
     def hints(self) -> list[Tensor]:
-        return [hint for part in self.parts for hint in part.hints()]
+        return [hint for part in self.sections[:1] or self.parts for hint in part.hints()]
 
     def walls(self) -> tuple[Tensor, Tensor] | None:
         walls = [wall for wall in [part.walls() for part in self.parts] if wall is not None]
-        if len(walls) < len(self.parts):
+        if len(walls) < len(self.parts) or self.sections:
             return None
         first = walls[0][0]
         return torch.cat([a.to(first) for a, _ in walls]), torch.cat([b.to(first) for _, b in walls])
 
     def chord(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
         chords = [chord for chord in [part.chord(x, v) for part in self.parts] if chord is not None]
-        if not chords:
+        if not chords or self.sections:
             return None
         return torch.stack([low for low, _ in chords]).amax(0), torch.stack([high for _, high in chords]).amin(0)
 
     def propose(self, random: Randomness, *size: int) -> tuple[Tensor, Tensor] | None:
-        return next((drawn for part in self.parts if (drawn := part.propose(random, *size))), None)
+        return next((drawn for part in self.sections or self.parts if (drawn := part.propose(random, *size))), None)

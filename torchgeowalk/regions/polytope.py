@@ -1,56 +1,145 @@
-from typing import Any
+import copy
+import math
+from typing import Any, Self
 
 import numpy
+import scipy.sparse
 import torch
 from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk.manifolds import Euclidean, Manifold, Sphere, linalg
+from torchgeowalk.regions import constraints, sections
 from torchgeowalk.regions.base import Region
 from torchgeowalk.regions.chords import circle_chord
+from torchgeowalk.regions.presolve import System
 from torchgeowalk.regions.unwrapping import windows
 
 
 class Polytope(Region):
-    """``{x : A @ flatten(x) <= b}``. Complex entries flatten to (real, imaginary) pairs.
+    """``{x : A @ x <= b, A_eq @ x == b_eq, lower <= x <= upper}``, for ``x`` flattened.
 
-    An angle, as on a ``Torus``, that the constraints bound on both sides counts up to whole turns, so its range may
-    cross ±π. So does a difference of angles. Any other angle is read as it is stored, in [-π, π).
+    Equalities work on flat spaces and spheres. They may be dependent, and on a flat space the inequalities may hide
+    more. Volumes and densities are then taken within the affine hull, whose dimension is ``dim``. Points stay in your
+    coordinates, and by default a run is in float64 if ``A_eq`` is a NumPy or SciPy matrix.
+
+    Complex entries flatten to (real, imaginary) pairs. An angle, as on a ``Torus``, that the constraints bound on both
+    sides counts up to whole turns, so its range may cross ±π. So does a difference of angles. Any other angle is read
+    as it is stored, in [-π, π).
 
     Args:
         manifold: Any of ours.
-        A: Real, ``(m, manifold.size)``, with a row for each constraint.
-        b: A number or ``(m,)``; by default 0, which makes a cone. Like ``A``, it may require gradients.
+        A: Real, ``(m, manifold.size)``, with a row for each constraint: dense or sparse, from torch, NumPy or SciPy.
+        b: A number or ``(m,)``; by default 0, which makes a cone. An entry of ``None`` or ``inf`` is no bound.
+        A_eq, b_eq: Likewise, for equalities. All arguments but these two may require gradients.
+        lower, upper: A number, or one for each entry of a point. ``None`` or an infinity is no bound.
 
     Example:
         >>> Polytope(Sphere(2), -torch.eye(2)).contains(torch.tensor([[0.6, 0.8], [0.6, -0.8]]))
         tensor([ True, False])
+        >>> Polytope(Euclidean(3), A_eq=[[1, 1, 1]], b_eq=1, lower=0).dim
+        2
     """
 
     has_levels, has_oracle = True, False
 
-    def __init__(self, manifold: Manifold, A: Any, b: Any = None) -> None:
+    def __init__(
+        self,
+        manifold: Manifold,
+        A: Any = None,
+        b: Any = None,
+        *,
+        A_eq: Any = None,
+        b_eq: Any = None,
+        lower: Any = None,
+        upper: Any = None,
+    ) -> None:
         self._attach(manifold)
-        self.given = (A, b)
-        self.like = checks.stated(A)
-        self.A = torch.atleast_2d(checks.tensor("A", A))
-        if self.A.ndim != 2 or self.A.shape[1] != manifold.size or not len(self.A) or self.A.is_complex():
-            raise ValueError(
-                f"A must be real, with a row for each constraint and {manifold.size} columns, one for each number "
-                f"in a point of {manifold}; got shape {tuple(self.A.shape)}."
-            )
-        bound = checks.tensor("b", 0 if b is None else b)
-        if bound.device != self.A.device:
-            bound = bound.to(self.A.dtype).to(self.A.device)
-        if bound.ndim and bound.shape != self.A.shape[:1]:
-            raise ValueError(f"b must be a number or have shape ({len(self.A)},), got {tuple(bound.shape)}.")
-        self.b = bound.expand(len(self.A))
+        if A is None and A_eq is None and lower is None and upper is None:
+            raise ValueError(f"A Polytope needs A, A_eq, lower or upper. For all of {manifold}, pass that itself.")
+        self.ambient, self.given = manifold, tuple(map(constraints.dense, (A, b, A_eq, b_eq, lower, upper)))
+        stated = [checks.stated(value) for value in (*self.given[0:3:2], lower, upper)]
+        self.like = next((tensor for tensor in stated if tensor is not None), None)
+        if self.like is None and isinstance(self.given[2], numpy.ndarray):
+            self.like = torch.zeros((), dtype=torch.float64)
+        self.reduced: sections.Reduced | None = None
+        self._read()
+        tensors = [value for value in self.given if isinstance(value, Tensor)]
+        if self.has_equalities or (self._may_be_rounded(tensors) and sections.has_uneven_units(self._system())):
+            self._reduce(tensors)
+        self._finish()
+
+    def _read(self) -> None:
+        manifold, (A, b, A_eq, b_eq, lower, upper) = self.ambient, self.given
+        self.A, self.b = constraints.rows(manifold, ("A", "b"), A, b, math.inf)
+        if A is None and self.like is not None:
+            self.A, self.b = self.A.to(self.like), self.b.to(self.like)
+        self.equalities = constraints.rows(manifold, ("A_eq", "b_eq"), A_eq, b_eq, None)
+        self.has_equalities = A_eq is not None
+        self.columns, self.signs, self.limits = self.b.new_zeros(0, dtype=torch.int64), self.b[:0], self.b[:0]
+        if lower is not None or upper is not None:
+            low = constraints.limits(manifold, "lower", lower, -math.inf)
+            high = constraints.limits(manifold, "upper", upper, math.inf)
+            self.columns, self.signs, self.limits = constraints.bounds(low, high, self.A.device)
+            if (fixed := low.cpu() == high.cpu()).any():
+                pinned = torch.nn.functional.one_hot(fixed.nonzero()[:, 0], manifold.size), low.cpu()[fixed]
+                (E, d), (pins, values) = self.equalities, pinned
+                self.equalities = torch.cat([E.cpu(), pins]), torch.cat([d.cpu(), values])
+                self.has_equalities = True
+        absent = self.b == math.inf  # such a row becomes 0 <= 1, so that the others keep their numbers
+        self.A, self.b = self.A.masked_fill(absent[:, None], 0), self.b.masked_fill(absent, 1)
+
+    def _may_be_rounded(self, tensors: list[Tensor]) -> bool:
+        return self.ambient.flat and not any(tensor.requires_grad or tensor.is_meta for tensor in tensors)
+
+    def _system(self) -> System:
+        A, b, columns, signs, limits, E, d = (
+            part.detach().cpu().double().numpy()
+            for part in (self.A, self.b, self.columns, self.signs, self.limits, *self.equalities)
+        )
+        bounds = scipy.sparse.csr_array((signs, (range(len(signs)), columns.astype(int))), (len(signs), A.shape[1]))
+        walls = scipy.sparse.vstack([scipy.sparse.csr_array(A), bounds], format="csr")
+        return System(walls, numpy.concatenate([b, limits]), scipy.sparse.csr_array(E), d)
+
+    def _reduce(self, tensors: list[Tensor]) -> None:
+        eps = max(torch.finfo(part.dtype).eps for part in self.equalities) if self.given[2] is not None else 0.0
+        system, sources = self._system(), [value for value in self.given[2:4] if isinstance(value, Tensor)]
+        self.reduced = sections.reduce(self.ambient, system, eps, sources)
+        declared = self.ambient.dim - (numpy.linalg.matrix_rank(system.E.toarray()) if _learns(tensors) else 0)
+        if _learns(tensors) and self.reduced.manifold.dim < declared:  # any of them may then move the hull
+            self.reduced.manifold.sources = tuple(tensors)
+        if not self.has_equalities and self.reduced.manifold.dim < self.ambient.dim:
+            self.reduced = None  # and the search for a start says why
+        self.snapshot = [tensor.detach().clone() for tensor in tensors]
+
+    def _finish(self) -> None:
+        """Leave out the rows that the equalities decide, or else write the bounds as rows where that is needed."""
+        manifold, self.rounds = self.ambient, list[slice]()
+        periods, self.count = manifold.coordinate_periods(), len(self.b) + len(self.limits)
+        if self.reduced is not None:
+            self.manifold, self.connected = self.reduced.manifold, self.reduced.walls is not None
+            rows, bounds = torch.from_numpy(self.reduced.live).to(self.A.device).split([len(self.b), len(self.limits)])
+            self.A, self.b = self.A[rows], self.b[rows]
+            self.columns, self.signs, self.limits = self.columns[bounds], self.signs[bounds], self.limits[bounds]
+            if self.reduced.walls is not None and len(self.reduced.walls[1]):
+                self.normals, self.offsets = map(torch.from_numpy, self.reduced.walls)
+            elif self.reduced.walls is not None:
+                self.normals, self.offsets = self.A.new_zeros(1, self.manifold.noise_size), self.A.new_ones(1)
+        else:
+            if len(self.limits):
+                normals = self.signs[:, None] * torch.nn.functional.one_hot(self.columns, manifold.size)
+                self.A, self.b = torch.cat([self.A, normals]), torch.cat([self.b, self.limits])
+                self.columns, self.signs, self.limits = self.columns[:0], self.signs[:0], self.limits[:0]
+            homogeneous = all(value is None for value in self.given[1:])
+            cone = isinstance(manifold, Sphere) and (homogeneous or not self.b[self.A.any(1)].any())
+            self.connected = cone or isinstance(manifold, Euclidean)
+        if not len(self.b) + len(self.limits):
+            self.A, self.b = self.A.new_zeros(1, manifold.size), self.b.new_ones(1)
         lengths = self.A.detach().norm(dim=-1)
         self.lengths = torch.where(lengths > 0, lengths, 1)
-        cone = isinstance(manifold, Sphere) and (b is None or not self.b.any())
-        self.connected = cone or isinstance(manifold, Euclidean)
-        self.rounds: list[slice] = []
-        if periods := manifold.coordinate_periods():
+        additions = ((self.A != 0).sum(-1) - 1).clamp_min(0)
+        self.blurs = (self.A.abs() * (2 * additions.sqrt() / self.lengths).unsqueeze(-1)).detach()
+        if periods:
             self._plan_unwrapping(periods)
 
     def _plan_unwrapping(self, periods: dict[int, float]) -> None:
@@ -67,20 +156,65 @@ class Polytope(Region):
             self.gauges, self.middles, self.turns = (column.to(self.A.dtype).to(self.A.device) for column in columns)
 
     def __repr__(self) -> str:
-        return f"Polytope({self.manifold}, {len(self.A)} constraints)"
+        equalities = f", {len(self.equalities[1])} equalities" if self.has_equalities else ""
+        return f"Polytope({self.ambient}, {self.count} constraints{equalities})"
+
+    @property
+    def dim(self) -> int:
+        """Of the affine hull, or of the part of the sphere where the equalities hold."""
+        return self.manifold.dim
+
+    def on(self, manifold: Manifold) -> Self:
+        A, b, A_eq, b_eq, lower, upper = self.given
+        return type(self)(manifold, A, b, A_eq=A_eq, b_eq=b_eq, lower=lower, upper=upper)
+
+    def renewed(self, batch: int | None) -> Self:
+        """The presolve is repeated only if a tensor has changed."""
+        tensors = [value for value in self.given if isinstance(value, Tensor)]
+        if self.reduced is not None and not all(map(torch.equal, tensors, self.snapshot)):
+            vars(self).update(vars(self.on(self.ambient)))
+        region = copy.copy(self)
+        region.batch = batch
+        if self.reduced is None:
+            region.manifold = region.ambient = self.ambient.current()
+        region._read()
+        region._finish()
+        return region
 
     def levels(self, x: Tensor) -> Tensor:
         flat = self.manifold.flatten(x)
         for rows in self.rounds:
             turns = (flat @ self.gauges[rows].to(flat).mT - self.middles[rows].to(flat)).round()
             flat = flat - turns @ self.turns[rows].to(flat)
-        return (flat @ self.A.to(flat).mT - self.b.to(flat)) / self.lengths.to(flat)
+        levels = (flat @ self.A.to(flat).mT - self.b.to(flat)) / self.lengths.to(flat)
+        if not len(self.limits):
+            return levels
+        bounded = flat.index_select(-1, self.columns.to(flat.device))
+        return torch.cat([levels, torch.addcmul(-self.limits.to(flat), bounded, self.signs.to(flat))], -1)
+
+    def clears(self, x: Tensor) -> Tensor:
+        """A sum's rounding error grows as the root of its number of terms, in our order of them and in the user's."""
+        flat, levels = self.manifold.flatten(x), self.levels(x)
+        margins = torch.finfo(flat.dtype).eps * (flat.abs() @ self.blurs.to(flat).mT)
+        return (levels + torch.nn.functional.pad(margins, (0, len(self.limits)))).amax(-1) < 0
+
+    def hints(self) -> list[Tensor]:
+        center = None if self.reduced is None else self.reduced.center
+        return [] if center is None else [center.to(self.A)]
 
     def walls(self) -> tuple[Tensor, Tensor] | None:
-        return (self.A / self.lengths.unsqueeze(-1), self.b / self.lengths) if self.connected else None
+        if not self.connected:
+            return None
+        if self.reduced is not None:
+            return self.normals, self.offsets
+        return self.A / self.lengths.unsqueeze(-1), self.b / self.lengths
 
     def chord(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
         if not isinstance(self.manifold, Sphere):
             return None  # in a flat space, the walls give the chords
         normals = self.A.to(x).mT
         return circle_chord(x @ normals, v @ normals, self.b.to(x), linalg.norm(v))
+
+
+def _learns(tensors: list[Tensor]) -> bool:
+    return any(tensor.requires_grad for tensor in tensors)

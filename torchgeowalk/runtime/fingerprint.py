@@ -32,7 +32,7 @@ Summary = tuple[float, float]
 def summary(value: Any) -> Summary:
     """Of a number or a tensor: its size, and a sum that depends on the place of each entry."""
     flat = torch.as_tensor(value, dtype=torch.complex128, device="cpu").detach().to_dense().resolve_conj().flatten()
-    flat = torch.view_as_real(flat).flatten().nan_to_num(0, 0, 0)
+    flat = torch.view_as_real(flat).flatten().nan_to_num(0, math.pi, -math.pi)  # an absent bound is not a bound of 0
     return float(flat.abs().sum()), float(flat @ torch.arange(len(flat), dtype=flat.dtype, device="cpu").cos())
 
 

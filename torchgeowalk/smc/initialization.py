@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import scipy.optimize
 import torch
 from torch import Tensor
 
 from torchgeowalk.kernels import GeodesicWalk, Kernel
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions import Ball
+from torchgeowalk.regions.presolve import deepest_point
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.smc.adaptation import burn_in
 from torchgeowalk.smc.moves import move, populate, tune_step
@@ -76,20 +76,17 @@ def _seeds(target: Target) -> Tensor:
     """Points ``(1, k, *shape)`` that are likely to be inside."""
     manifold, region, beta = target.manifold, target.region, target.beta
     seeds = [] if region is None else region.hints()
-    if region is not None and (walls := region.walls()):
+    if region is not None and not seeds and (walls := region.walls()):
         seeds = [_deepest(target, *walls)]
     return torch.stack(seeds or [manifold.base_point(beta.dtype, beta.device)]).unsqueeze(0)
 
 
 def _deepest(target: Target, normals: Tensor, offsets: Tensor) -> Tensor:
     """The centre of a largest ball in the polytope, by linear programming."""
-    flat, n = target.manifold.flat, normals.shape[1]
-    table = torch.cat([normals, normals.norm(dim=-1, keepdim=True)], -1).double().cpu().numpy()
-    bounds = [(None, None) if flat else (-1, 1)] * n + [(0, 1 + float(offsets.abs().max()))]
-    solution = scipy.optimize.linprog([0] * n + [-1], table, offsets.double().cpu().numpy(), bounds=bounds)
-    if not solution.success or solution.x[-1] <= 0:
-        raise _no_interior(target, "Its constraints leave no room between them; remove one, or loosen b.")
-    return target.manifold.projx(target.manifold.unflatten(normals.new_tensor(solution.x[:n])))
+    parametrization = target.manifold.parametrization()
+    assert parametrization is not None
+    q = deepest_point(*(part.double().cpu().numpy() for part in (normals, offsets)))
+    return parametrization.lower(normals.new_tensor(q))[0]
 
 
 def _no_interior(target: Target, remedy: str) -> ValueError:

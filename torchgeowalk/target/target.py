@@ -92,8 +92,11 @@ class Target:
         # A function that works in double precision keeps it: its constant may dwarf its variation.
         return values if values.dtype == torch.float64 else values.to(self.beta.dtype)
 
-    def inside(self, x: Tensor) -> Tensor:
+    def inside(self, x: Tensor, clear: bool = False) -> Tensor:
+        """With ``clear``, whether a density may be called there."""
         inside = self.manifold.flatten(x).sum(-1).abs() < math.inf
+        if clear and self.region is not None and self.sampling and self.function is not None:
+            return inside & self.region.clears(x)
         return inside if self.region is None else inside & self.region.contains(x, self.level)
 
     def evaluate(self, q: Tensor, fallback: Tensor | None = None, gradient: bool = False) -> State:
@@ -136,11 +139,11 @@ class Target:
     def _admitted(self, x: Tensor, base: Tensor | float) -> Tensor | None:
         """Which of the points that a motion lowered may be given to the function; ``None`` if all are known to."""
         if not isinstance(base, Tensor):
-            inside = self.inside(x)
+            inside = self.inside(x, clear=True)
         elif self.region is None and self.manifold.compact:
             inside = base.abs() < math.inf  # which vouches for the point, and saves a pass over it
         else:
-            inside = self.inside(x) & (base.abs() < math.inf)
+            inside = self.inside(x, clear=True) & (base.abs() < math.inf)
         # On a CPU, asking costs nothing, and usually saves another pass.
         return None if inside.is_cpu and not torch.compiler.is_compiling() and inside.all() else inside
 

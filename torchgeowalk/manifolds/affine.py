@@ -1,0 +1,59 @@
+"""A flat space or a sphere that lies in an affine subspace of the user's coordinates."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchgeowalk.manifolds.base import Manifold
+from torchgeowalk.manifolds.isometric import Coordinates, Isometric
+from torchgeowalk.manifolds.linalg import Constant
+
+
+class _Affine(Coordinates):
+    def __init__(self, ambient: Manifold, origin: Tensor, axes: Tensor, inverse: Tensor) -> None:
+        self.flatten, self.unflatten = ambient.flatten, ambient.unflatten
+        self.origin, self.axes, self.inverse = Constant(origin), Constant(axes), Constant(inverse)
+
+    def up(self, x: Tensor) -> Tensor:
+        return (self.flatten(x) - self.origin.like(x)) @ self.inverse.like(x)
+
+    def down(self, y: Tensor) -> Tensor:
+        return self.unflatten(torch.nn.functional.linear(y, self.axes.like(y), self.origin.like(y)))
+
+    def push_up(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.flatten(u) @ self.inverse.like(u)
+
+    def push_down(self, y: Tensor, w: Tensor) -> Tensor:
+        return self.unflatten(w @ self.axes.like(w).mT)
+
+    def pull(self, y: Tensor, gradient: Tensor) -> Tensor:
+        return self.flatten(gradient) @ self.axes.like(gradient)
+
+
+class Section(Isometric):
+    """The points ``origin + axes @ y`` of ``ambient``, for ``y`` in ``base``. It is where a ``Polytope`` lies.
+
+    Its volume is the one that ``ambient`` induces. Its distances are those of ``y``, scaled to give that volume, so a
+    step that is isotropic here follows the ``axes``. ``sources`` are the tensors that those were worked out from.
+    """
+
+    coordinates: _Affine
+
+    def __init__(self, ambient: Manifold, base: Manifold, origin: Tensor, axes: Tensor, sources: list[Tensor]) -> None:
+        sizes = axes.norm(dim=1, keepdim=True)
+        sizes = torch.where(sizes > 0, sizes, 1)
+        # Householder's QR keeps each row's digits if the largest come first; rows may differ by any factor.
+        triangle = torch.linalg.qr(axes[sizes[:, 0].argsort(descending=True)], mode="r")[1]
+        scale = math.exp(triangle.diagonal().abs().log().mean())
+        coordinates = _Affine(ambient, origin, axes, torch.linalg.pinv(axes / sizes, rtol=0).mT / sizes)
+        label = f"a section of {ambient} in {base.dim} dimensions"
+        super().__init__(label, base, ambient.shape, coordinates, scale, None)
+        self.sources, self.ambient = tuple(sources), (ambient,)
+        self.antipodal = base.antipodal and not origin.any()
+
+    def learnable(self) -> list[Tensor]:
+        return [source for source in self.sources if source.requires_grad]
+
+    def magnitude(self, x: Tensor) -> Tensor:
+        return self.scale * (self.flatten(x).abs() @ self.coordinates.inverse.like(x).abs()).amax(-1)
