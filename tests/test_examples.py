@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 SHORT = {
+    "bayesian_pca.py": ["--ranks", "1"],
     "directions.py": ["--steps", "10"],
     "language_model.py": ["--model", "random", "--steps", "30"],
     "pose_uncertainty.py": ["--steps", "20"],

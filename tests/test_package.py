@@ -21,7 +21,7 @@ LAYERS = [
     {"runtime"},
     {"manifolds", "verdict"},
     {"regions"},
-    {"target"},
+    {"target", "views"},
     {"kernels", "schedules"},
     {"smc", "options", "identity"},
     {"gradients"},

@@ -4,8 +4,8 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ from torchgeowalk.runtime.ranks import Ranks
 from torchgeowalk.runtime.report import Observer
 from torchgeowalk.runtime.tensorboard import TensorBoardLog
 from torchgeowalk.target import Geodesics, Target
+from torchgeowalk.views import View
 
 POPULATION_COPIES = 12  # in memory at once: the walkers, their proposal, their noise and a step's temporaries
 FEWEST_WALKERS = 64  # that a run picks by itself
@@ -121,6 +122,31 @@ def open_call(
         yield Call(driver, target, starts, walkers and ranks.share(walkers), region, fingerprint)
 
 
+class PlainTerms(NamedTuple):
+    view: View | None
+    space: Any
+    function: Any
+    options: Options
+
+
+@contextlib.contextmanager
+def in_plain_terms(
+    space: Any, function: Function | None, options: Options, density: bool = True
+) -> Iterator[PlainTerms]:
+    """A call's problem without named or constrained parameters. A ``density`` gains their Jacobian."""
+    view = View.of(space)
+    if view is None:
+        yield PlainTerms(None, space, function, options)
+        return
+    if function is not None or not density:
+        checks.function("log_prob" if density else "objective", function)
+    if options.init is not None and not is_dataclass(options.init):  # and so no earlier result
+        options = replace(options, init=view.hide(options.init, options.dtype))
+    plain = view.density(function, options.batch) if density or function is None else view.function(function)
+    with view.showing_errors():
+        yield PlainTerms(view, view.space(space), plain, options)
+
+
 def build_target(name: str, space: Any, function: Function | None, options: Options, init: Tensor | None) -> Target:
     sampling = name != "anneal"
     batch = None if options.batch is None else checks.count("batch", options.batch)
@@ -153,6 +179,11 @@ def _placement(options: Options, manifold: Manifold, region: Region | None) -> t
 
 
 def resolve_space(space: Any, init: Tensor | None) -> tuple[Manifold, Region | None]:
+    if View.of(space) is not None:
+        raise TypeError(
+            f"{space} has named or constrained parameters, which work with gw.sample, gw.anneal, gw.log_normalizer and "
+            f"gw.log_volume. Here, use a space without them."
+        )
     if isinstance(space, Region):
         return space.manifold, space
     if isinstance(space, Manifold):

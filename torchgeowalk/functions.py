@@ -9,23 +9,40 @@ from torch import Tensor
 
 from torchgeowalk import checks
 
-Function = Callable[[Tensor], Tensor]
+#: Of a batch of points: a tensor, or for named parameters a dict of them.
+Function = Callable[[Any], Tensor]
+
+
+class BadValue(ValueError):
+    """A function failed at a ``point`` where it must not."""
+
+    def __init__(self, message: str, point: Tensor | None = None) -> None:
+        super().__init__(message)
+        self.point = point
 
 
 def pointwise(function: Callable[[Any], Any], *, numpy: bool = False) -> Function:
     """Batch a function of one point by calling it once for each point.
 
-    The function gets a tensor, or with ``numpy=True`` an array, which NumPy code needs in a run on a device. It returns
-    a number, a bool, an array or a tensor. Results that carry gradients keep them. A function written for a whole batch is
-    far faster; ``torch.vmap(function)`` makes one from plain torch code.
+    The function gets a tensor, or with ``numpy=True`` an array, which NumPy code needs in a run on a device; for named
+    parameters, a dict of those. It returns a number, a bool, an array or a tensor. Results that carry gradients keep
+    them. A function written for a whole batch is far faster; ``torch.vmap(function)`` makes one from plain torch code.
 
     >>> pointwise(lambda x: float(x[0]) ** 2)(torch.tensor([[1.0, 0.0], [3.0, 4.0]]))
     tensor([1., 9.])
     """
     checks.function("function", function)
 
-    def batched(points: Tensor) -> Tensor:
-        values = [function(point) for point in (points.detach().cpu().numpy() if numpy else points)]
+    def each(points: Tensor) -> Any:
+        return points.detach().cpu().numpy() if numpy else points
+
+    def batched(points: Any) -> Tensor:
+        if isinstance(points, dict):
+            rows = zip(*map(each, points.values()), strict=True)
+            values = [function(dict(zip(points, row, strict=True))) for row in rows]
+            points = next(iter(points.values()))
+        else:
+            values = [function(point) for point in each(points)]
         if all(isinstance(value, Tensor) for value in values):
             return torch.stack(values).to(points.device)
         result = _as_tensor("the pointwise function", values).to(points.device)

@@ -153,6 +153,8 @@ def _spaced(count: int, most: int) -> numpy.ndarray:
 
 
 def _one_problem(draws: Samples, problem: int | None) -> tuple[Tensor, Tensor]:
+    if isinstance(draws.points, dict):
+        raise TypeError(f"These draws have the named parameters {list(draws.points)}. Plot draws.to_arviz() instead.")
     if draws.batch is None and problem is None:
         return draws.points, draws.log_prob
     if draws.batch is None:

@@ -95,3 +95,43 @@ class RadialScaling(Kernel):
     def step(self, target: Target, state: State, tuning: Tuning, noise: Noise, jit: Jit = eager) -> tuple[State, Info]:
         state, accepted = metropolis(state, *self.propose(target, state, noise[0]), noise[1].log())
         return state, Info(accepted)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class FunnelScaling(Kernel):
+    """Shift one coordinate, and scale others about a fixed centre by the exponential of that shift.
+
+    The shifts form a group, so the opposite shift undoes one, and the Jacobian is the product of the scalings.
+    """
+
+    #: The coordinate that shifts, and the deviation of its longest shifts.
+    axis: int
+    length: float
+    #: The indices ``(m,)`` of the others, and their centre.
+    axes: Tensor
+    center: Tensor
+    #: The directions that scale, as rows, and that matrix's inverse; one row each if they are the axes themselves.
+    rows: Tensor
+    inverse: Tensor
+    #: The log of each direction's scaling, for a unit shift.
+    rates: Tensor
+
+    def __repr__(self) -> str:
+        return f"FunnelScaling(coordinate {self.axis})"
+
+    def noise(self, target: Target, tuning: Tuning, random: Randomness, *size: int) -> Noise:
+        return self.length * random.normal(*size) * random.uniform(*size), random.uniform(*size)
+
+    def propose(self, target: Target, state: State, shifts: Tensor) -> tuple[State, Tensor]:
+        """The shifted state, and the log of its Metropolis ratio."""
+        q, logs = state.position, shifts.unsqueeze(-1) * self.rates
+        offsets = q[..., self.axes] - self.center
+        changes = offsets * logs.expm1() if len(self.rows) == 1 else (offsets @ self.inverse * logs.expm1()) @ self.rows
+        along = torch.arange(q.shape[-1], device=q.device) == self.axis
+        moved = q.index_add(-1, self.axes, changes) + shifts.unsqueeze(-1) * along
+        proposal = target.evaluate(moved, state.point, gradient=state.force is not None)
+        return proposal, logs.sum(-1) - target.rise(state, proposal)
+
+    def step(self, target: Target, state: State, tuning: Tuning, noise: Noise, jit: Jit = eager) -> tuple[State, Info]:
+        state, accepted = metropolis(state, *self.propose(target, state, noise[0]), noise[1].log())
+        return state, Info(accepted)

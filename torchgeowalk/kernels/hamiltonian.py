@@ -18,6 +18,7 @@ STIFF_PROBLEMS = 0.3  # the quantile of a batch's step sizes from which its traj
 LONGEST_TRAJECTORY, LONGEST_STEP, ROUND_STEP = 1.65, 1.35, 0.7  # in radians of an oscillation; steps diverge at 2
 FORCE_OUTLIER = 5  # squared forces are cut at so many times their median
 JITTER, SHORT_STEP_ODDS = 0.2, 25  # steps vary by this share, and one in so many is far shorter, for stiff places
+WIDE_ODDS = 1.4  # in their place, where stiffness varies: most steps are then of any length up to the longest
 LEAST_VARIANCE = 0.25  # of a velocity: the matched kinetic energy is for steps short of divergence
 DIVERGENT_RISE, LOST_RISE = 500, 1000  # in nats: of a trajectory that counts as divergent, and of one that is halted
 HALTED = 1e-20  # a step size that moves nothing, yet can be divided by
@@ -35,6 +36,9 @@ class _Trajectory(NamedTuple):
     turns: Tensor
     #: Of each velocity coordinate at the start.
     variance: Tensor
+    #: Whether it was lost and has been sent back to its start, and whether that was for diverging.
+    returned: Tensor
+    diverged: Tensor
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,8 @@ class Hamiltonian(Kernel):
 
     def step(self, target: Target, state: State, tuning: Tuning, noise: Noise, jit: Jit = eager) -> tuple[State, Info]:
         z, uniform, jitter = noise
-        trajectory = jit(_begin)(target, state, tuning["step"], tuning.get("curvature", 0.0), z, jitter)
+        odds = WIDE_ODDS if tuning.get("wide") else SHORT_STEP_ODDS
+        trajectory = jit(_begin)(target, state, tuning["step"], tuning.get("curvature", 0.0), z, jitter, odds)
         for _ in range(tuning["num_steps"]):
             if tuning["table"]:
                 trajectory = _billiard_leapfrog(target, state, trajectory, tuning["table"], jit)
@@ -132,16 +137,21 @@ def _kick(target: Target, state: State, velocity: Tensor, time: Tensor) -> Tenso
     return velocity - spread_over(time, velocity) * target.motion.sharp(state.force)
 
 
-def _begin(target: Target, state: State, step: Tensor, curvature: Any, z: Tensor, jitter: Tensor) -> _Trajectory:
-    time = step * torch.minimum(1 - JITTER + 2 * JITTER * jitter, SHORT_STEP_ODDS * jitter)
+def _begin(
+    target: Target, state: State, step: Tensor, curvature: Any, z: Tensor, jitter: Tensor, odds: float
+) -> _Trajectory:
+    time = step * torch.minimum(1 - JITTER + 2 * JITTER * jitter, odds * jitter)
     variance = (1 - curvature / 4 * time * time).clamp_min(LEAST_VARIANCE)
     velocity = target.motion.velocity(state.position, z)
     kinetic = target.motion.kinetic(state.position, velocity)
     velocity = _kick(target, state, velocity * spread_over(variance.sqrt(), velocity), time / 2)
-    return _Trajectory(state, velocity, kinetic, time, torch.zeros_like(time), variance)
+    none = torch.zeros_like(time, dtype=torch.bool)
+    return _Trajectory(state, velocity, kinetic, time, torch.zeros_like(time), variance, none, none.clone())
 
 
 def _leapfrog(target: Target, start: State, trajectory: _Trajectory) -> _Trajectory:
+    if target.forgiving:
+        trajectory = _halted_if_wild(target, start, trajectory)
     if target.region is None:
         return _evaluate_and_kick(
             target,
@@ -151,6 +161,27 @@ def _leapfrog(target: Target, start: State, trajectory: _Trajectory) -> _Traject
         )
     q, v, log_jacobian, turned = reflect(target, trajectory.state.position, trajectory.velocity, trajectory.time)
     return _evaluate_and_kick(target, start, trajectory._replace(turns=trajectory.turns + turned), q, v, log_jacobian)
+
+
+def _halted_if_wild(target: Target, start: State, trajectory: _Trajectory) -> _Trajectory:
+    """Each point at which the function raises takes many calls to isolate, so a lost trajectory goes back to its start.
+
+    One that is about to leap is lost too. Its reverse has the same speeds, so the law is kept.
+    """
+    q, v = trajectory.state.position, trajectory.velocity
+    lost = ~(target.motion.kinetic(q, v) < LOST_RISE + target.manifold.dim) | (trajectory.time == HALTED)
+    if lost.is_cpu and not torch.compiler.is_compiling() and not lost.any():
+        return trajectory
+    # One that went over a cliff is lost without having diverged.
+    diverged = lost & (trajectory.state.energy < math.inf) & ~trajectory.returned
+    return trajectory._replace(
+        state=trajectory.state._replace(position=torch.where(spread_over(lost, q), start.position, q)),
+        velocity=v.masked_fill(spread_over(lost, v), 0),
+        log_ratio=trajectory.log_ratio.masked_fill(lost, -math.inf),
+        time=trajectory.time.masked_fill(lost, HALTED),
+        returned=lost,
+        diverged=trajectory.diverged | diverged,
+    )
 
 
 def _billiard_leapfrog(target: Target, start: State, trajectory: _Trajectory, table: Table, jit: Jit) -> _Trajectory:
@@ -166,7 +197,7 @@ def _evaluate_and_kick(
     lost = ~(target.rise(start, state) < LOST_RISE)
     time = torch.where(lost | (state.energy == -math.inf), HALTED, trajectory.time)
     log_ratio = torch.where(lost, -math.inf, trajectory.log_ratio + log_jacobian)
-    return _Trajectory(state, _kick(target, state, v, time), log_ratio, time, trajectory.turns, trajectory.variance)
+    return trajectory._replace(state=state, velocity=_kick(target, state, v, time), log_ratio=log_ratio, time=time)
 
 
 def _accept_or_reject(
@@ -178,4 +209,5 @@ def _accept_or_reject(
     log_ratio = trajectory.log_ratio - target.motion.kinetic(end.position, velocity) / trajectory.variance - rise
     log_ratio = torch.where(end.energy == -math.inf, math.inf, log_ratio)
     state, _ = metropolis(start, end, log_ratio, uniform.log())
-    return state, linalg.finite_part(log_ratio.clamp_max(0).exp()), (rise > DIVERGENT_RISE) & (rise < math.inf)
+    divergent = trajectory.diverged | (rise > DIVERGENT_RISE) & (rise < math.inf)
+    return state, linalg.finite_part(log_ratio.clamp_max(0).exp()), divergent

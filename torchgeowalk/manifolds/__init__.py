@@ -3,6 +3,7 @@
 from torchgeowalk.manifolds.adapters import from_geoopt
 from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.chart import Chart
+from torchgeowalk.manifolds.constrained import Constrained
 from torchgeowalk.manifolds.euclidean import Euclidean
 from torchgeowalk.manifolds.grassmann import Grassmann
 from torchgeowalk.manifolds.hyperbolic import Hyperbolic
@@ -21,6 +22,7 @@ __all__ = [
     "SPD",
     "Chart",
     "ComplexProjective",
+    "Constrained",
     "Euclidean",
     "Grassmann",
     "Hyperbolic",

@@ -93,3 +93,5 @@ def check_factors(*parts: Manifold) -> None:
     for part in parts:
         if not isinstance(part, Manifold):
             raise TypeError(f"A factor must be a torchgeowalk manifold, got {part!r}. See gw.from_geoopt.")
+        if getattr(part, "names", None):
+            raise TypeError(f"A Product with names cannot be a factor, got {part}. Name the outer factors instead.")

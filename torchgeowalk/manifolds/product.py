@@ -38,8 +38,12 @@ class Product(geoopt.ProductManifold, Composite):
     ``pack`` and ``unpack`` convert between ``(..., size)`` and a tensor for each factor. A complex factor is stored as
     pairs of real and imaginary parts; ``unpack`` gives it back as complex. Squared distances add.
 
+    With named factors, functions and regions get a dict of batched tensors, and ``init``, ``points`` and a minimum's
+    ``point`` are dicts too.
+
     Args:
         manifolds: The factors. Convert a geoopt one with ``from_geoopt``.
+        named: Or the factors by name, as in ``Product(axis=Sphere(3), shift=Euclidean(3))``.
 
     Example:
         >>> from torchgeowalk import Euclidean, SpecialOrthogonal
@@ -53,23 +57,29 @@ class Product(geoopt.ProductManifold, Composite):
     random, origin, _check_shape = Manifold.random, Manifold.origin, Manifold._check_shape
     dist2 = geoopt.Manifold.dist2
 
-    def __init__(self, *manifolds: Manifold) -> None:
+    def __init__(self, /, *manifolds: Manifold, **named: Manifold) -> None:
+        if manifolds and named:
+            raise ValueError(f"Name all of a Product's factors or none; got {len(manifolds)} beside {list(named)}.")
+        manifolds = manifolds or tuple(named.values())
         if not manifolds:
             raise ValueError("Product needs at least one manifold.")
         check_factors(*manifolds)
         super().__init__(*[(view, view.shape) for view in map(_real, manifolds)])
-        self.name = type(self).__name__
+        self.name, self.names = type(self).__name__, tuple(named)
         self._combine(manifolds, 1)
         self.flat = all(part.flat for part in manifolds)
         self.sizes = [part.size for part in manifolds]
         self.shape = (sum(self.sizes),)
 
     def __repr__(self) -> str:
-        return f"Product({', '.join(map(repr, self.parts))})"
+        labels = [f"{name}=" for name in self.names] or [""] * len(self.parts)
+        return f"Product({', '.join(label + repr(part) for label, part in zip(labels, self.parts, strict=True))})"
 
     def current(self) -> Manifold:
         parts = tuple(part.current() for part in self.parts)
-        return self if parts == self.parts else Product(*parts)
+        if parts == self.parts:
+            return self
+        return Product(**dict(zip(self.names, parts, strict=True))) if self.names else Product(*parts)
 
     @property
     def noise_sizes(self) -> list[int]:

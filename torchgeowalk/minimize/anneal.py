@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks, verdict
-from torchgeowalk.calls import open_call
+from torchgeowalk.calls import in_plain_terms, open_call
 from torchgeowalk.functions import Function
 from torchgeowalk.gradients import implicit
 from torchgeowalk.gradients.attach import refusal
@@ -23,6 +23,7 @@ from torchgeowalk.runtime.precision import full_precision
 from torchgeowalk.runtime.tensorboard import Writer
 from torchgeowalk.schedules import Adaptive, Fixed, Schedule
 from torchgeowalk.target import Target
+from torchgeowalk.views import View
 
 
 def anneal(
@@ -105,23 +106,42 @@ def anneal(
     budget = None if max_evaluations is None else checks.count("max_evaluations", max_evaluations)
     stop_below = None if stop_below is None else checks.number("stop_below", stop_below)
     schedule = schedule or Adaptive()
-    earlier = init.point.detach() if isinstance(init, Minimum) else None
-    options = options if earlier is None else options.following(earlier)
     differentiable = torch.is_grad_enabled()
     settings = {"schedule": schedule, "max_evaluations": budget, "stop_below": stop_below, "gradient": gradient}
-    with open_call("anneal", space, objective, options, settings, upgrade=upgrade, earlier=earlier) as call:
-        starts = call.init if earlier is None else _warm_starts(call.target, earlier)
-        annealing = None
-        if kernel is not None or isinstance(schedule, Fixed):
-            annealing = PopulationAnnealing(kernel or GeodesicWalk(), schedule, starts)
-        terms = objective.terms if isinstance(objective, Max) else None
-        search = Search(call, starts, annealing, gradient, stop_below, differentiable, terms)
-        best, doubts = conclusion.conclude(search, conclusion.pool(search, _run(search)))
+    terms = objective.terms if isinstance(objective, Max) else None
+    with in_plain_terms(space, objective, options, density=False) as (view, space, objective, options):
+        earlier = _earlier_point(init, view)
+        options = options if earlier is None else options.following(earlier)
+        with open_call("anneal", space, objective, options, settings, upgrade=upgrade, earlier=earlier) as call:
+            starts = call.init if earlier is None else _warm_starts(call.target, earlier)
+            annealing = None
+            if kernel is not None or isinstance(schedule, Fixed):
+                annealing = PopulationAnnealing(kernel or GeodesicWalk(), schedule, starts)
+            plain_terms = terms if view is None or terms is None else view.function(terms)
+            search = Search(call, starts, annealing, gradient, stop_below, differentiable, plain_terms)
+            best, doubts = conclusion.conclude(search, conclusion.pool(search, _run(search, view)))
     verdict.warn(verdict.messages(doubts, call.target.batch))
-    return _with_gradients(search, best) if search.sources else best
+    return _shown(_with_gradients(search, best) if search.sources else best, view)
 
 
-def _run(search: Search) -> str:
+def _earlier_point(init: Any, view: View | None) -> Tensor | None:
+    if not isinstance(init, Minimum):
+        return None
+    if (view is None) != (init.coordinates is None):
+        raise ValueError(
+            "init is a Minimum on another space: only one has named or constrained parameters. Leave it out."
+        )
+    return (init.point if init.coordinates is None else init.coordinates).detach()
+
+
+def _shown(best: Minimum, view: View | None) -> Minimum:
+    if view is None:
+        return best
+    others = tuple(other._replace(point=view.show(other.point)) for other in best.runners_up)
+    return dataclasses.replace(best, point=view.show(best.point), runners_up=others, coordinates=best.point)
+
+
+def _run(search: Search, view: View | None) -> str:
     """Returns why it ended."""
     driver = search.call.driver
     try:
@@ -132,7 +152,7 @@ def _run(search: Search) -> str:
     except Exception as error:
         if search.started:
             best = conclusion.minimum(search, "error", search.problem.objective.best.isnan())
-            error.best = best  # type: ignore[attr-defined]
+            error.best = _shown(best, view)  # type: ignore[attr-defined]
             error.add_note(f"gw.anneal had reached {checks.show(best.value)}. That result is this error's .best.")
         raise
     if reason == "interrupted" and not search.started:

@@ -10,7 +10,7 @@ from torchgeowalk.manifolds.linalg import dot
 from torchgeowalk.minimize.inverse_hessian import InverseHessian, kind_for
 from torchgeowalk.minimize.objective import Objective
 from torchgeowalk.minimize.problem import Problem
-from torchgeowalk.minimize.solver import Progress, Solver, State, finish
+from torchgeowalk.minimize.solver import Progress, Solver, State, advance, finish
 from torchgeowalk.numerics import TINY
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.target import Target
@@ -175,9 +175,29 @@ def descend(
     Every start must be inside the region. Each takes about ``max_iterations`` evaluations at most, stops when it has
     less than ``tolerance`` to gain, and stops at a wall rather than slide along it.
     """
+    solver, problem, state = _begin_descent(context, target, x, max_iterations, tolerance)
+    minima = finish(solver, problem, state)
+    return minima.points.reshape(x.shape), minima.values.view(x.shape[:3]).to(state["f"].dtype)
+
+
+def descent_paths(
+    context: Context, target: Target, x: Tensor, max_iterations: int, tolerance: float
+) -> tuple[Tensor, Tensor]:
+    """``descend`` for one problem, from ``x (starts, *shape)``: the points and energies after each of its steps."""
+    solver, problem, state = _begin_descent(context, target, x[None, None], max_iterations, tolerance)
+    points, energies, minima = [x], [state["f"].flatten()], None
+    while minima is None:
+        active = state["ends"]["active"] if "ends" in state else torch.arange(len(x), device=x.device)
+        state, progress, minima = advance(solver, problem, state)
+        points.append(points[-1].index_copy(0, active, progress.points))
+        energies.append(energies[-1].index_copy(0, active, progress.values))
+    return torch.stack(points), torch.stack(energies)
+
+
+def _begin_descent(
+    context: Context, target: Target, x: Tensor, max_iterations: int, tolerance: float
+) -> tuple[BFGS, Problem, State]:
     step = DESCENT_LENGTH / math.sqrt(target.manifold.dim)
     problem = Problem(Objective(context, target, x[:, 0, 0]), step)
     solver = BFGS(problem.archive.tolerance + tolerance, max_iterations / TRIALS)
-    state = solver.init(problem, x.flatten(0, 2), step)
-    minima = finish(solver, problem, state)
-    return minima.points.reshape(x.shape), minima.values.view(x.shape[:3]).to(state["f"].dtype)
+    return solver, problem, solver.init(problem, x.flatten(0, 2), step)

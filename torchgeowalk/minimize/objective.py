@@ -1,28 +1,24 @@
 """The objective as solvers see it: counted, called in batches that fit, and with the best point so far."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from torchgeowalk.functions import Function
 from torchgeowalk.runtime.compiler import any_count
 from torchgeowalk.runtime.context import Context, Stop
 from torchgeowalk.target import Geodesics, Target
+from torchgeowalk.target.footprint import PROBE, Measuring
 
-PROBE = 7  # points in the call that measures memory; a prime, which tells the temporaries that grow with it
 CALL_COST, GRADIENT_COST = 8, 3  # in evaluations: a call's overhead, and the factor that a gradient adds
 PENDING = 8  # calls between updates of the best point, which costs as much as a light objective does
 LEAST_EXPONENT = -45  # of a term in a soft maximum: lower ones add nothing, and subnormal slopes are slow
 MOST_NUMBERS = 2**22  # coordinates in the points of one call
-# Bytes for a call's largest temporary, and the most points. On a CPU, outgrowing the cache is several times slower.
-CPU_BYTES, CPU_POINTS = 3 * 2**20, 2**10
-DEVICE_BYTES, DEVICE_POINTS = 2**28, 2**16
-HUGE_BYTES = 2**27  # below this, four points a call are worth missing the cache for
+CPU_POINTS, DEVICE_POINTS = 2**10, 2**16  # the most in one call, however small its temporaries
 
 
 class Scored(NamedTuple):
@@ -63,18 +59,6 @@ def _soft_score(
 
     scored = _score(target.but(function=maximum_with_soft_slope), x, steps, fallback, gradient=True)
     return scored._replace(excess=found[0].flatten().to(scored.values))
-
-
-class _Footprint(TorchFunctionMode):
-    """While a function runs on ``PROBE`` points, ``largest`` becomes its largest temporary, in bytes a point."""
-
-    largest = 1
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.numel() % PROBE == 0:
-            self.largest = max(self.largest, result.numel() * result.element_size() // PROBE)
-        return result
 
 
 def pick(x: Tensor, index: Tensor) -> Tensor:
@@ -160,10 +144,9 @@ class Objective:
         with self.context.no_deadline():
             self.context.count(first)
         head = self._cut(x, slice(first))
-        with _Footprint() as footprint:
+        with Measuring() as measuring:
             values = _score(self.target, head, None, None, False).values
-        room, most = (CPU_BYTES, CPU_POINTS) if x.is_cpu else (DEVICE_BYTES, DEVICE_POINTS)
-        self.width = max(1, min(most, room // footprint.largest), min(4, HUGE_BYTES // footprint.largest))
+        self.width = min(CPU_POINTS if x.is_cpu else DEVICE_POINTS, measuring.footprint.width(x.device))
         self.note(head, values)
         return values if len(head) == len(x) else self._join([values, self(self._cut(x, slice(first, None))).values])
 

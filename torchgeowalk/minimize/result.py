@@ -30,7 +30,7 @@ class LocalMinimum(NamedTuple):
         islands: How many independent islands ended at this value.
     """
 
-    point: Tensor
+    point: Any
     value: Tensor
     islands: Any
 
@@ -43,7 +43,7 @@ class Minimum:
     not 0. ``evaluations`` and ``islands`` count those of one problem.
 
     Attributes:
-        point: The best point, inside the region.
+        point: The best point, inside the region. For named parameters, a dict.
         value: The objective there. For a noisy objective, a mean of fresh evaluations.
         stderr: The standard error of that mean, or 0 without noise.
         converged: Whether the result can be trusted.
@@ -54,9 +54,10 @@ class Minimum:
         islands: How many ended at all.
         runners_up: The next best minima, lowest first. Minima of equal value, as a symmetry makes them, count as one.
         history: The course of the run.
+        coordinates: For named or constrained parameters, the point as the run held it, from which another goes on.
     """
 
-    point: Tensor
+    point: Any
     value: Tensor
     stderr: Any
     converged: Any
@@ -66,6 +67,7 @@ class Minimum:
     islands: int
     runners_up: tuple[LocalMinimum, ...]
     history: History
+    coordinates: Tensor | None = None
 
     def __repr__(self) -> str:
         if self.value.ndim:

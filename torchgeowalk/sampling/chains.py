@@ -237,7 +237,8 @@ class Chains:
             f"be missing. Reparametrise it, or compare with kernel=gw.kernels.Slice()."
         )
         stuck = [] if self._awaits_global_moves else self._stuck()
-        return self.warm.doubts + stuck + verdict.doubts((divergent > DIVERGENT_SHARE, message))
+        diverges = (divergent > DIVERGENT_SHARE) & (not self.population.has_funnel)
+        return self.warm.doubts + stuck + verdict.doubts((diverges, message))
 
     def _shortfalls(self) -> list[Doubt]:
         """What is wrong in a way that a longer or larger run might mend."""

@@ -9,7 +9,7 @@ from torchgeowalk import smc, verdict
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.kernels.global_moves import Flip, UniformProposal
 from torchgeowalk.runtime.context import Context
-from torchgeowalk.sampling.modes import can_search, find_modes, fit_modes, lost_modes
+from torchgeowalk.sampling.modes import can_search, find_modes, fit_modes, lost_modes, starvation
 from torchgeowalk.sampling.tails import add_radial_scaling, radial_scaling
 from torchgeowalk.smc import Population
 from torchgeowalk.smc.adaptation import adaptive_step, burn_in
@@ -33,9 +33,7 @@ def add_global_moves(
     ``mixed`` says that burn-in saw the walkers mix, and ``free`` that the kernel may be changed.
     """
     target = population.target
-    mixed = add_radial_scaling(context, population) or mixed
-    even = is_even(context, target, population.state.point)
-    mixed = _add_blind_moves(context, population, even, mixed)
+    mixed, even = add_blind_moves(context, population, mixed)
     if not can_search(target):
         return population, [], None
     if target.batch:
@@ -48,8 +46,10 @@ def add_global_moves(
     return *_add_mixture_proposal(context, population, modes, missed, even), peaks[None]
 
 
-def _add_blind_moves(context: Context, population: Population, even: bool, mixed: bool) -> bool:
-    """Flips and uniform proposals, which need no knowledge of the modes. Returns whether the walkers then mix."""
+def add_blind_moves(context: Context, population: Population, mixed: bool) -> tuple[bool, bool]:
+    """Those that need no knowledge of the modes. Returns whether the walkers then mix, and if the target is even."""
+    mixed = add_radial_scaling(context, population) or mixed
+    even = is_even(context, population.target, population.state.point)
     if even and _is_lopsided(population):  # they mix well, in one of two mirror images
         mixed = False
     if even and mixed:  # in time, but perhaps far more slowly than all else
@@ -65,7 +65,7 @@ def _add_blind_moves(context: Context, population: Population, even: bool, mixed
         for _ in range(3):
             adaptive_step(context, population)
         mixed = monitor.has_mixed(MIXED_CORRELATION)
-    return mixed
+    return mixed, even
 
 
 def _add_mixture_proposal(
@@ -88,9 +88,7 @@ def _add_mixture_proposal(
     if population.has_heavy_tails:  # anew, since the parametrization may have changed
         jumping.global_moves += (radial_scaling(jumping),)
     burn_in(context, jumping, MODE_BURN_IN)
-    starved = fitted.starved(jumping.state.position.flatten(0, 2))
-    message = f"{starved} modes hold almost no walkers, though they seem to have mass. Sample each in its own region."
-    return jumping, verdict.doubts((starved > 0, message))
+    return jumping, starvation(fitted.starved(jumping.state.position.flatten(0, 2)))
 
 
 def _is_lopsided(population: Population) -> bool:

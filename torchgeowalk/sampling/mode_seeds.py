@@ -12,6 +12,7 @@ from torchgeowalk.target import State, Target
 
 SCREENED_RATIO, OTHERS = 8, 7 / 3  # draws for each kept, below which all are kept; and seeds of lower rank for each
 CHUNK = 4096  # points in one call, as wide as a large population
+FINEST = 64  # points that are given up together if the function raises at one
 FAINT_SLOPE, FAINT_STEP, FAINT_STEPS = 1e-2, 0.06, 16  # a slope that a descent ignores is followed for about a radian
 
 
@@ -26,7 +27,7 @@ def mode_seeds(context: Context, target: Target, hot: Target, count: int, kept: 
         return x[:, 0]
     energies, slopes = [], []
     for chunk in x.split(max(1, CHUNK // target.problems), 2):
-        state = smc.evaluate(context, target, chunk, gradient=True)
+        state = smc.evaluate(context, target.but(finest=FINEST), chunk, gradient=True)
         energies.append(state.energy)
         slopes.append(_steepness(manifold, state))
     ranks = kept * (found.least / kept / 4) ** torch.linspace(0, 1, round(OTHERS * kept), device=x.device)

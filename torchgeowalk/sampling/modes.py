@@ -10,12 +10,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgeowalk import smc
+from torchgeowalk import smc, verdict
 from torchgeowalk.kernels.global_moves import MixtureProposal
 from torchgeowalk.minimize import descend
 from torchgeowalk.minimize.feasible import feasible_starts, spread_starts
 from torchgeowalk.numerics import HUGE
 from torchgeowalk.runtime.context import Context
+from torchgeowalk.sampling.costs import affordable
 from torchgeowalk.sampling.mode_seeds import mode_seeds
 from torchgeowalk.smc import Population, take
 from torchgeowalk.smc.adaptation import adaptive_step
@@ -27,6 +28,7 @@ MOST_MODES, MOST_DIMS = 32, 256  # that get a Gaussian each, whose fit needs som
 DRAWS_PER_WALKER, DRAWS_PER_SAMPLE = 32, 8  # of the reference law are screened, so the search costs what warm-up does
 DRAWS_RANGE = 2**15, 2**18  # the most that the walkers, and that the effective samples, can call for
 MOST_NUMBERS = 2**20  # in all those draws
+SCREEN_WORK = 2**26  # numbers that a costly function computes for them
 STARTS, SEEDS = 64, 48  # descents from each of the walkers, init and a region's pieces; and the steepest draws kept
 ITERATIONS, TOLERANCE = 30, 0.02  # a descent need only tell the basin, and the peak's height in nats
 BATCH_DRAWS_RANGE, BATCH_STARTS, BATCH_ITERATIONS = (256, 4096), 16, 18  # the same, for each problem of a batch
@@ -70,7 +72,7 @@ def lost_modes(context: Context, population: Population, hot: Target, init: Tens
     def cut_off(x: Tensor, heights: Tensor, others: slice) -> Tensor:
         nearest = torch.cdist(manifold.features(x), manifold.features(walkers[:, others])).argmin(-1)[:, None]
         ends, tops = (take(field[:, None, others], nearest)[:, 0] for field in (walkers, levels))
-        return ~_joined(context, target, x, ends, torch.maximum(heights, tops))
+        return ~is_joined(context, target, x, ends, torch.maximum(heights, tops))
 
     lost = cut_off(x[:, 0], energies[:, 0], slice(None)) & (energies[:, 0] <= levels.median(-1, keepdim=True).values)
     # Where the law is thin and curved, walkers seem cut off from each other too, and the test says nothing.
@@ -89,7 +91,8 @@ def find_modes(
         starts.append(init[0, :: max(1, 2 * init.shape[1] // STARTS)])
     if sloped := _is_sloped(context, population):
         draws = max(map(min, (DRAWS_PER_WALKER * population.walkers, DRAWS_PER_SAMPLE * ess), DRAWS_RANGE))
-        starts.append(mode_seeds(context, target, hot, int(min(draws, MOST_NUMBERS / target.manifold.size)), SEEDS)[0])
+        draws = affordable(target, SCREEN_WORK, (0, int(min(draws, MOST_NUMBERS / target.manifold.size))))
+        starts.append(mode_seeds(context, target, hot, draws, SEEDS)[0])
     if (feasible := feasible_starts(context, target, init)) is not None:
         starts.append(spread_starts(context, target, feasible, STARTS)[0])
     x = torch.cat(starts)
@@ -105,9 +108,9 @@ def find_modes(
     while left.any() and len(modes) < MOST_MODES:
         index = left.nonzero()[:, 0]
         peak = index[energies[index].argmin()]
-        joined = _joined(context, target, x[peak], x[None, index], energies[None, index])[0]
+        joined = is_joined(context, target, x[peak], x[None, index], energies[None, index])[0]
         if even:
-            joined |= _joined(context, target, -x[peak], x[None, index], energies[None, index])[0]
+            joined |= is_joined(context, target, -x[peak], x[None, index], energies[None, index])[0]
         members = index[joined | (index == peak)]
         residents = members[from_walker[members]]
         modes.append(x[peak])
@@ -126,7 +129,7 @@ def _is_sloped(context: Context, population: Population) -> bool:
     return population.kernel.uses_gradient or is_differentiable(context, population.target, population.state.point)
 
 
-def _joined(context: Context, target: Target, peak: Tensor, x: Tensor, energies: Tensor) -> Tensor:
+def is_joined(context: Context, target: Target, peak: Tensor, x: Tensor, energies: Tensor) -> Tensor:
     """Whether the way from ``peak`` to each of the higher points ``x (problems, n, *shape)`` crosses no ridge."""
     shares = target.beta.new_tensor(PATH_POINTS).view(1, -1, 1).expand(len(x), -1, x.shape[1])
     end = x[:, None].expand(*shares.shape, *target.manifold.shape)
@@ -157,6 +160,11 @@ class Modes:
         held = (self.gaussians.log_density(q.expand(len(self.shares), -1, -1)) > self.floors).float().mean(-1)
         visible = self.shares > VISIBLE_SHARE + VISIBLE_WALKERS / len(q)
         return int((visible & (held < self.shares / STARVED_RATIO)).sum())
+
+
+def starvation(modes: int) -> list[verdict.Doubt]:
+    message = f"{modes} modes hold almost no walkers, though they seem to have mass. Sample each in its own region."
+    return verdict.doubts((modes > 0, message))
 
 
 def fit_modes(context: Context, population: Population, modes: Tensor) -> Modes:

@@ -73,8 +73,8 @@ class Estimate(Result):
 class Samples(Result):
     """Equally weighted draws, and the verdict on them. With ``batch=P``, all but ``island`` gain a leading ``P``."""
 
-    #: ``(walkers, draws, *shape)``.
-    points: Tensor
+    #: ``(walkers, draws, *shape)``; for named parameters, a dict of those.
+    points: Any
     #: ``(walkers,)``. Walkers of different islands are independent.
     island: Tensor
     #: The log density of each draw as ``log_prob`` gave it, ``(walkers, draws)``; 0 for the uniform law.
@@ -156,13 +156,16 @@ class Samples(Result):
                 raise not_invariant("f", manifold, x[0, 0])
 
     def to_arviz(self) -> Any:
-        """For ArviZ, with each walker as a chain: the points as ``x``, and ``lp`` among the sample statistics."""
+        """For ArviZ, with each walker as a chain: the points as ``x`` or by name, and ``lp`` as a statistic."""
         import arviz
 
-        x, lp = torch.view_as_real(self.points) if self.points.is_complex() else self.points, self.log_prob
-        if self.batch:
-            x, lp = x.movedim(0, 2), lp.movedim(0, 2)
-        groups: Any = {"posterior": {"x": x.cpu().numpy()}, "sample_stats": {"lp": lp.cpu().numpy()}}
+        def array(field: Tensor) -> Any:
+            field = torch.view_as_real(field) if field.is_complex() else field
+            return (field.movedim(0, 2) if self.batch else field).cpu().numpy()
+
+        named = self.points if isinstance(self.points, dict) else {"x": self.points}
+        posterior = {name: array(field) for name, field in named.items()}
+        groups: Any = {"posterior": posterior, "sample_stats": {"lp": array(self.log_prob)}}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*chain.*")  # more chains than draws is the design
             return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)

@@ -13,6 +13,7 @@ from torchgeowalk.runtime.context import Stop
 from torchgeowalk.runtime.memory import require_memory
 from torchgeowalk.sampling.assembly import from_chains, from_exact_draws
 from torchgeowalk.sampling.chains import FEWEST_DRAWS, Chains
+from torchgeowalk.sampling.failures import check_failures
 from torchgeowalk.sampling.results import Samples
 from torchgeowalk.sampling.warm_start import warm_start
 from torchgeowalk.sampling.warm_up import WarmingUp, WarmUp, imprecision
@@ -26,6 +27,9 @@ DEFAULT_ESS, BATCH_ESS = 4000, 400  # means to 1.6% of a deviation; and the leas
 WALKERS = 512, 1024, 8192  # enough to weigh modes, to fill the vector units, and the most that still gains
 SAMPLES_PER_WALKER = 64  # beyond which a long run repays the warm-up of more walkers
 CACHED_NUMBERS = 2**18  # in a population that stays in the processor's cache
+# Numbers that take as long to compute as the overhead of a step and of one call to torch, and that fill an accelerator.
+STEP_NUMBERS, OPERATION_NUMBERS, DEVICE_STEP_NUMBERS = 2**20, 2**12, 2**28
+TUNING_WALKERS = 128  # the fewest for a costly function: four in each island
 BATCH_WALKERS = 2**16  # shared among the problems of a batch
 MOST_GROWTH, MOST_WALKERS, MOST_NUMBERS = 32, 2**18, 2**23  # of a fresh attempt with more walkers
 
@@ -72,6 +76,7 @@ def run(call: Call, request: Request) -> Samples:
     doubts = chains.doubts()
     if chains.steps:  # the walkers may have filled a tail since warm-up judged the precision
         with call.driver.no_deadline():
+            check_failures(call.driver, chains.population)
             doubts += imprecision(call.driver, chains.population)
     if not attempts.finished and (doubts or chains.count < (request.draws or FEWEST_DRAWS)):
         doubts.insert(0, OUT_OF_TIME)
@@ -87,7 +92,11 @@ def _default_walkers(target: Target, ess: float | None) -> int:
     size = target.manifold.size
     wanted = min(max(usual, (ess or 0) / SAMPLES_PER_WALKER), most)
     fitting = min(max(least, CACHED_NUMBERS / size), max(FEWEST_WALKERS, 4 * size, BATCH_WALKERS / target.problems))
-    return 2 ** int(math.log2(min(wanted, fitting)))
+    # Warm-up costs as many steps however many walkers take them, so they need only outweigh a call's overhead.
+    numbers, _, operations = target.footprint
+    room = STEP_NUMBERS + OPERATION_NUMBERS * operations if target.beta.is_cpu else DEVICE_STEP_NUMBERS
+    repaying = max(room / max(numbers, 1), TUNING_WALKERS, 4 * size, (ess or 0) / SAMPLES_PER_WALKER)
+    return 2 ** int(math.log2(min(wanted, fitting, repaying)))
 
 
 class _Attempts:

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks, verdict
-from torchgeowalk.calls import open_call
+from torchgeowalk.calls import in_plain_terms, open_call
 from torchgeowalk.functions import Function
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.options import Device, Options, Path, Space
 from torchgeowalk.runtime.tensorboard import Writer
+from torchgeowalk.sampling.costs import fitted_to_function
 from torchgeowalk.sampling.migration import upgrade
 from torchgeowalk.sampling.pooling import pool
 from torchgeowalk.sampling.results import Result, Samples
 from torchgeowalk.sampling.run import Request, run
+from torchgeowalk.sampling.viewed import ViewedSamples
 from torchgeowalk.sampling.warm_up import WarmUp
 
 
@@ -47,15 +49,16 @@ def sample(
     Args:
         space: A manifold or a region.
         log_prob: Maps points ``(n, *shape)`` to ``(n,)``: a log density against the Riemannian volume, up to a
-            constant. It is never called outside the region, and may be ``-inf``.
+            constant. It is never called outside the region, and may be ``-inf``. On a whole unbounded space, a NaN or
+            an exception far from the mass counts as ``-inf``. For named parameters it gets a dict.
         ess: Run until the worst effective sample size reaches this. The default is 4000.
         draws: Instead of ``ess``, keep this many draws for each walker.
         thin: Kernel steps between draws. By default, enough to make the draws nearly independent.
         seed: Reproduces the run, and leaves the global generator alone.
         walkers: How many chains run as one batch.
-        init: One point or many that are known to be good. They help to find the region and its modes. Walkers start
-            from the uniform law wherever they can, so that the result does not depend on ``init``. An earlier
-            result, of a target that is close to this one, lends its walkers and tuning.
+        init: One point or many that are known to be good. They help to find the region and its modes. The search
+            still covers the whole space. For named parameters, a dict. An earlier result, of a target that is close
+            to this one, lends its walkers and tuning.
         kernel: One of ``gw.kernels``. By default the run picks, and the result says what.
         dtype: ``torch.float32`` or ``torch.float64``. By default that of ``init`` or of the region, else torch's.
         device: Likewise.
@@ -88,10 +91,15 @@ def sample(
     draws = None if draws is None else checks.count("draws", draws)
     thin = None if thin is None else checks.count("thin", thin)
     settings = {"ess": ess, "draws": draws, "thin": thin}
-    with open_call("sample", space, log_prob, options, settings, upgrade=upgrade, earlier=points_of(warm)) as call:
+    identity: dict[str, Any] = {"upgrade": upgrade, "earlier": points_of(warm)}
+    with (
+        in_plain_terms(space, log_prob, options) as (view, space, log_prob, options),
+        open_call("sample", space, log_prob, options, settings, **identity) as call,
+    ):
+        call = fitted_to_function(call)
         result = pool(call, run(call, Request(kernel, ess, draws, thin, warm)))
     verdict.warn(result.doubts)
-    return result
+    return result if view is None else ViewedSamples.of(result, view)
 
 
 def without_earlier(options: Options) -> tuple[Options, WarmUp | None]:

@@ -11,7 +11,9 @@ from torchgeowalk import smc, verdict
 from torchgeowalk.kernels import GeodesicWalk, Kernel
 from torchgeowalk.kernels.hamiltonian import MOST_STEPS
 from torchgeowalk.runtime.context import Context
-from torchgeowalk.sampling.global_moves import add_global_moves
+from torchgeowalk.sampling.funnels import add_funnel_moves, deep_funnels
+from torchgeowalk.sampling.global_moves import add_blind_moves, add_global_moves
+from torchgeowalk.sampling.located import locate, starved_modes, unfinished
 from torchgeowalk.sampling.reference import wider_reference
 from torchgeowalk.sampling.tails import flat_direction, improper
 from torchgeowalk.smc import ISLANDS, Population, paths
@@ -66,6 +68,8 @@ class WarmingUp:
         self.phase = "initialise"
         self.stages = 0
         self.mixed = False
+        #: Whether the walkers began at Gaussians on the target's modes, and whether the search for those was finished.
+        self.fitted, self.finished = False, True
         self.peaks: Tensor | None = None
         self.thin = 1
         self.doubts: list[Doubt] = []
@@ -82,7 +86,8 @@ class WarmingUp:
         return WarmUp(self.population, self.thin, self.doubts, self.probes)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("phase", "stages", "mixed", "peaks", "thin", "probes")}
+        names = "phase", "stages", "mixed", "fitted", "finished", "peaks", "thin", "probes"
+        state = {name: getattr(self, name) for name in names}
         state["doubts"] = [tuple(doubt) for doubt in self.doubts]
         return state | {"hot": save_target(self.hot), "population": smc.save_population(self.population)}
 
@@ -95,6 +100,11 @@ class WarmingUp:
     def _is_uniform(self) -> bool:
         return self.target.function is None and self.hot.reference is None
 
+    @property
+    def _known_points(self) -> Tensor | None:
+        known = [points for points in (self.init, self.peaks) if points is not None]
+        return torch.cat(known, 1) if known else None
+
     def _start_from(self, init: Tensor | None) -> None:
         def pick_kernel(x: Tensor) -> Kernel:
             check_function(self.context, self.target, x)
@@ -106,7 +116,13 @@ class WarmingUp:
         smc.tune_step(self.context, self.population)
 
     def initialise(self) -> str:
-        self._start_from(self.init)
+        located = locate(self.context, self.target, self.kernel, self.walkers, self.init)
+        if located is not None:
+            self.peaks, self.finished, self.hot = located.peaks, located.finished, self.hot.but(reference=located.broad)
+        if located is not None and located.population is not None:
+            self.population, self.fitted = located.population, True
+            return "temper" if self.population.target.reference else "settle"
+        self._start_from(self._known_points)
         return "settle" if self._is_uniform else "temper"
 
     def temper(self) -> str:
@@ -118,13 +134,16 @@ class WarmingUp:
         due = self.stages % PRECISION_INTERVAL == 0
         if due and rounding_noise(context, population.target, population.state.point).min() > 0.5:
             return self._give_up_tempering()
-        select_parametrization(context, population)
+        if not self.fitted:
+            select_parametrization(context, population)
         before = population.target.beta
         tempering_step(context, population, paths.adaptive_tempering())
         arrived = bool(population.target.beta.min() == 1)
         if not arrived and torch.equal(population.target.beta, before):  # the step is lost to rounding
             return self._give_up_tempering()
-        wider = wider_reference(population, self.hot, arrived)
+        if self.fitted and not arrived:  # the target is not Gaussian, so some places are stiffer than others
+            population.tuning = {**population.tuning, "wide": True}
+        wider = None if self.fitted else wider_reference(population, self.hot, arrived)
         if wider and flat_direction(context, population):  # no law is wide enough for that
             return self._give_up_tempering()
         if wider:
@@ -145,6 +164,7 @@ class WarmingUp:
         self.doubts = imprecision(context, population) + flat_direction(context, population)
         if not self.doubts or self.target.batch:  # the other problems of a batch go on regardless
             select_parametrization(context, population)
+            add_funnel_moves(context, population)
             self.mixed = burn_in(context, population, 2 if population.weighted else LONG_BURN_IN)
             if not (population.weighted or self.doubts):  # the walkers may since have gone where precision is worse
                 self.doubts = imprecision(context, population)
@@ -152,11 +172,23 @@ class WarmingUp:
         return "done" if self.doubts and not self.target.batch else "find_modes"
 
     def find_modes(self) -> str:
-        if not (isinstance(self.kernel, GeodesicWalk) and self.kernel.shaped is False):  # the paper's runs as written
+        context, free = self.context, self.kernel is None
+        if isinstance(self.kernel, GeodesicWalk) and self.kernel.shaped is False:  # the paper's runs as written
+            return "select_kernel"
+        if self.fitted:
+            doubts = starved_modes(self.population) + ([] if self.finished else unfinished(context, self.population))
+        else:
             self.population, doubts, self.peaks = add_global_moves(
-                self.context, self.population, self.hot, self.init, self.ess, self.mixed, free=self.kernel is None
+                context, self.population, self.hot, self._known_points, self.ess, self.mixed, free
             )
-            self.doubts = self.doubts + doubts
+        if not self.population.has_funnel:  # it may show only now that the walkers have spread
+            add_funnel_moves(context, self.population)
+            if self.population.has_funnel:
+                self.mixed = burn_in(context, self.population, LONG_BURN_IN)
+        doubts += deep_funnels(context, self.population)
+        if self.fitted and not doubts:
+            add_blind_moves(context, self.population, self.mixed)
+        self.doubts = self.doubts + doubts
         return "select_kernel"
 
     def select_kernel(self) -> str:
@@ -169,7 +201,11 @@ class WarmingUp:
         half = max(1, population.steps // 2)
         info, correlation = adaptive_step(context, population, longer=4)
         for _ in range(4):  # a step that suits most walkers may be unstable for those in the stiffest places
-            if info.divergent is None or info.divergent.float().mean() < DIVERGENCE_RATE * half:
+            if (
+                info.divergent is None
+                or population.has_funnel
+                or info.divergent.float().mean() < DIVERGENCE_RATE * half
+            ):
                 break
             tuning = population.tuning
             num_steps = min(math.ceil(tuning["num_steps"] / STEP_CUT), MOST_STEPS)

@@ -30,6 +30,8 @@ CHEAP_REJECTION = 16  # proposals for each draw, up to which rejection beats a w
 MOST_PROPOSALS, MOST_PROPOSED_NUMBERS = 2**21, 2**27  # in the search for an oracle's region: about a second's work
 COSTLIER_FUNCTION = 8  # the search is so many times shorter if it must call the function too
 PROJECTIONS, PROJECTED_SCALES = 32, (0.1, 10)  # random points projected on a manifold that has no draws
+# As many are projected from far away. Those that come back to this share of their distance are on a bounded piece.
+FAR_SCALES, RETURNED = (100, 1e4), 0.1
 SCATTER_MOVES, SCATTER_ROUNDS = 5, 40  # accepted moves that part the walkers, and rounds of as many steps allowed
 
 
@@ -187,10 +189,14 @@ def any_points(context: Context, target: Target, init: Tensor | None) -> Tensor:
 def _projections(context: Context, target: Target) -> Tensor:
     """On a manifold with no draws, points that may lie in each of its pieces."""
     manifold, random = target.manifold, context.random
-    low, high = PROJECTED_SCALES
-    scales = low * (high / low) ** random.uniform(PROJECTIONS, 1)
-    x = manifold.unflatten(random.normal(PROJECTIONS, manifold.size) * scales)
-    return manifold.projx(x).unsqueeze(0)
+
+    def projected(low: float, high: float) -> tuple[Tensor, Tensor]:
+        flat = random.normal(PROJECTIONS, manifold.size) * low * (high / low) ** random.uniform(PROJECTIONS, 1)
+        x = manifold.projx(manifold.unflatten(flat))
+        return x, manifold.flatten(x).norm(dim=-1) < RETURNED * flat.norm(dim=-1)
+
+    near, (far, returned) = projected(*PROJECTED_SCALES)[0], projected(*FAR_SCALES)
+    return torch.cat([near, far[returned]]).unsqueeze(0)
 
 
 def scatter(context: Context, target: Target, x: Tensor) -> Tensor:

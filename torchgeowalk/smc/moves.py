@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks
+from torchgeowalk.functions import BadValue
 from torchgeowalk.kernels import Info, Kernel
 from torchgeowalk.kernels.base import Noise, Tuning, eager
 from torchgeowalk.runtime.compiler import Compiler
@@ -46,9 +47,10 @@ def _points(target: Target, field: Tensor) -> int:
 def checked(target: Target, state: State) -> State:
     if target.sampling and target.function is not None and (state.energy == -math.inf).any():
         point = state.point[state.energy == -math.inf][0]
-        raise ValueError(
+        raise BadValue(
             f"log_prob is NaN or +inf at x = {checks.show(point)}. Return -inf where there is no mass, or "
-            f"pass a region that leaves such points out. If log_prob only overflows, use dtype=torch.float64."
+            f"pass a region that leaves such points out. If log_prob only overflows, use dtype=torch.float64.",
+            point,
         )
     return state
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.kernels.base import Tuning
-from torchgeowalk.kernels.global_moves import RadialScaling
+from torchgeowalk.kernels.global_moves import FunnelScaling, RadialScaling
 from torchgeowalk.target import State, Target
 
 #: Enough for honest error bars by Student's t.
@@ -38,6 +38,11 @@ class Population:
     def has_heavy_tails(self) -> bool:
         """If so, variances may be infinite, and say nothing of mixing."""
         return any(isinstance(move, RadialScaling) for move in self.global_moves)
+
+    @property
+    def has_funnel(self) -> bool:
+        """If so, trajectories diverge in its neck, where another move does their work."""
+        return any(isinstance(move, FunnelScaling) for move in self.global_moves)
 
     @property
     def walkers(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from torchgeowalk.kernels import GeodesicWalk, Hamiltonian, Kernel
+from torchgeowalk.kernels.global_moves import Flip, UniformProposal
 from torchgeowalk.kernels.walk import AxisWalk
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.smc.adaptation import adaptive_step
@@ -78,15 +79,16 @@ def select_kernel(context: Context, population: Population, free: bool) -> Popul
     cost = _select_tuning(context, population)
     target, kernel = population.target, population.kernel
     factor, power = SLOW_DYNAMICS if kernel.uses_gradient else SLOW_WALK
-    specialised = population.centers is not None or population.tuning.get("table")
+    specialised = population.centers is not None or population.has_funnel or population.tuning.get("table")
     if not free or cost < factor * target.manifold.dim**power or specialised:
         return population
-    others: list[Kernel] = [GeodesicWalk(shaped=population.has_heavy_tails or None)] if kernel.uses_gradient else []
+    tied = any(not isinstance(move, Flip | UniformProposal) for move in population.global_moves)  # to the positions
+    others: list[Kernel] = [GeodesicWalk(shaped=tied or None)] if kernel.uses_gradient else []
     if target.manifold.parametrization() is not None and target.manifold.exact:
         shaped = not isinstance(target.motion, Preconditioned)
         others.append(Hamiltonian(shaped) if kernel.uses_gradient else GeodesicWalk(shaped=shaped))
         others.append(AxisWalk(shaped=True))
-    if population.has_heavy_tails:  # the move along them is tied to the parametrization
+    if tied:
         others = [other for other in others if other.shaped is not False]
     best = population
     for other in others:

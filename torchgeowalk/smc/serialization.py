@@ -3,7 +3,7 @@
 from typing import Any
 
 from torchgeowalk.kernels import GeodesicWalk, Hamiltonian, Kernel
-from torchgeowalk.kernels.global_moves import Flip, MixtureProposal, RadialScaling, UniformProposal
+from torchgeowalk.kernels.global_moves import Flip, FunnelScaling, MixtureProposal, RadialScaling, UniformProposal
 from torchgeowalk.kernels.walk import AxisWalk
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.smc.population import Population
@@ -18,6 +18,7 @@ GLOBAL_MOVES: dict[str, Any] = {
     "uniform": UniformProposal,
     "mixture": MixtureProposal,
     "radial": RadialScaling,
+    "funnel": FunnelScaling,
 }
 _NAMES = {kind: name for name, kind in (KERNELS | GLOBAL_MOVES).items()}
 

@@ -53,13 +53,15 @@ class Mixture:
         parts = (part[chosen].transpose(0, 1) for part in (self.centers, self.roots, self.inverse_roots))
         return Mixture(self.parametrization, *parts, log_weights.unsqueeze(0))  # type: ignore[call-arg]
 
+    def blended(self, other: "Mixture") -> "Mixture":
+        """Half of each."""
+        names = "centers", "roots", "inverse_roots", "log_weights"
+        both = {name: torch.cat([getattr(self, name), getattr(other, name)], 1) for name in names}
+        return Mixture(self.parametrization, **both | {"log_weights": both["log_weights"] - math.log(2)})
+
     def mirrored(self) -> "Mixture":
         """With each Gaussian at ``-center`` too."""
-        roots, inverse_roots, log_weights = (
-            torch.cat([p, p], 1) for p in (self.roots, self.inverse_roots, self.log_weights)
-        )
-        centers = torch.cat([self.centers, -self.centers], 1)
-        return Mixture(self.parametrization, centers, roots, inverse_roots, log_weights - math.log(2))
+        return self.blended(replace(self, centers=-self.centers))
 
     def scaled(self, factor: Tensor) -> "Mixture":
         """``factor`` is ``(problems,)``."""
@@ -68,6 +70,10 @@ class Mixture:
 
     def log_density(self, q: Tensor) -> Tensor:
         """Against ``dq``, at positions ``(problems, ..., size)``."""
+        return self.log_parts(q).logsumexp(1).view(q.shape[:-1])
+
+    def log_parts(self, q: Tensor) -> Tensor:
+        """Each Gaussian's term of that, ``(problems, k, positions)``."""
         offsets = self.parametrization.offset(self.centers.unsqueeze(2), q.flatten(1, -2).unsqueeze(1))
         scales = self.roots[..., 0, :] if self.roots.shape[-2] == 1 else self.roots.diagonal(dim1=-2, dim2=-1)
         heights = self.log_weights - scales.log().sum(-1)
@@ -75,12 +81,16 @@ class Mixture:
             2 * math.pi
         )
         parts = heights.unsqueeze(-1) - 0.5 * squares - self.parametrization.log_jacobian(offsets)
-        return parts.nan_to_num(-HUGE, -HUGE, -HUGE).logsumexp(1).view(q.shape[:-1])
+        return parts.nan_to_num(-HUGE, -HUGE, -HUGE)
 
     def draw(self, z: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
         """Positions from noise ``(problems, ..., dim)``, and a mask without those that wrapped around."""
         pick = (uniform.flatten(1).unsqueeze(-1) > self.log_weights.exp().cumsum(-1)[:, None, :-1]).sum(-1)
-        offsets = _times(z.flatten(1, -2).unsqueeze(1), self.roots).take_along_dim(pick[:, None, :, None], 1)[:, 0]
-        q = self.parametrization.move(self.centers.take_along_dim(pick.unsqueeze(-1), 1), offsets)
-        direct = (torch.zeros_like(q[..., 0]) + self.parametrization.log_jacobian(offsets)) > -math.inf
+        q, direct = self.around(pick, z.flatten(1, -2))
         return q.view(*uniform.shape, -1), direct.view(uniform.shape)
+
+    def around(self, pick: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """``draw`` from the Gaussians ``pick (problems, n)``, with noise ``(problems, n, dim)``."""
+        offsets = _times(z.unsqueeze(1), self.roots).take_along_dim(pick[:, None, :, None], 1)[:, 0]
+        q = self.parametrization.move(self.centers.take_along_dim(pick.unsqueeze(-1), 1), offsets)
+        return q, (torch.zeros_like(q[..., 0]) + self.parametrization.log_jacobian(offsets)) > -math.inf

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.manifolds import Manifold
+from torchgeowalk.numerics import TINY
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.target.mixture import Mixture
 
 BROAD_SHARE = 0.1  # of a fitted reference, which bounds the weights by 10 times the broad law's
+INNER_SHARE = 0.9  # of heavy-tailed points lie within the scale of Student's law, which so reaches past most others
 LEAST_DIVISOR = 1e-8  # of a Student draw's square, which so stays within float32
 
 
@@ -33,6 +35,14 @@ class Reference:
         center = free.mean(2, keepdim=True)
         spread = (free - center).square().mean(2, keepdim=True).sqrt()
         return Reference(manifold, center, free.new_tensor(manifold.free_scales()) + 2 * spread)
+
+    @staticmethod
+    def heavy_around(manifold: Manifold, x: Tensor) -> "Reference":
+        """For points whose variance may be infinite: Student's law, by their quantiles."""
+        free = manifold.free(x)[0].unsqueeze(1)
+        center = free.median(2, keepdim=True).values
+        scale = (free - center).abs().kthvalue(math.ceil(INNER_SHARE * x.shape[1]), 2, keepdim=True).values
+        return Reference(manifold, center, scale.clamp_min(TINY), heavy=True)
 
     def energy(self, x: Tensor) -> Tensor:
         """Minus the log density against the Riemannian volume."""

@@ -13,8 +13,12 @@ from torchgeowalk.manifolds import Manifold, linalg
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.numerics import TINY
 from torchgeowalk.regions import Region
+from torchgeowalk.target.evaluation import FAILURES, around_failures, in_chunks
+from torchgeowalk.target.footprint import Footprint
 from torchgeowalk.target.motion import Geodesics, Motion, spread_over
 from torchgeowalk.target.reference import FittedReference, Reference, Unnormalised
+
+BULKY = 4  # times the size of a point, beyond which a temporary is worth keeping in the cache
 
 
 class State(NamedTuple):
@@ -23,7 +27,7 @@ class State(NamedTuple):
     position: Tensor
     #: The objective or -log_prob: ``inf`` outside the region, where the objective is NaN, and where there is no mass.
     #: ``-inf`` marks a log_prob of NaN or +inf. Every filter accepts that and none leaves it, so the walker is the
-    #: evidence between stages.
+    #: evidence between stages. A forgiving target gives ``inf`` instead.
     energy: Tensor
     #: The point under a position in a parametrization, and the parametrization's own energy.
     lowered: Tensor | None = None
@@ -61,6 +65,11 @@ class Target:
     #: How far the region's constraints are relaxed. While they are, ``function`` is ``None``.
     level: Tensor | float = 0.0
     reference: Reference | FittedReference | Unnormalised | None = None
+    footprint: Footprint = Footprint()
+    #: Whether a point at which ``log_prob`` is NaN, is +inf or raises has no mass. Exceptions are traced to groups of
+    #: ``finest`` points: a sampler needs 1, and a search can do with more.
+    forgiving: bool = False
+    finest: int = 1
 
     @property
     def name(self) -> str:
@@ -118,7 +127,7 @@ class Target:
             return self.reference.lifted_energy(safe(y), p, height)  # type: ignore[union-attr]
 
         point = safe(x)
-        energy, slope = self._energy(point, gradient)
+        energy, slope = self._energy(point, gradient, fallback)
         energy = energy if inside is None else torch.where(inside, energy, math.inf)
         reference = force = None
         if pull is not None:
@@ -147,11 +156,44 @@ class Target:
         # On a CPU, asking costs nothing, and usually saves another pass.
         return None if inside.is_cpu and not torch.compiler.is_compiling() and inside.all() else inside
 
-    def _energy(self, x: Tensor, gradient: bool) -> tuple[Tensor, Any]:
+    def fails(self, x: Tensor) -> Tensor:
+        """Where the function is NaN, is +inf or raises."""
+        return ~(self._values_and_slopes(x, False, None)[0] < math.inf)
+
+    def _values_and_slopes(self, x: Tensor, gradient: bool, fallback: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        def whole(x: Tensor) -> tuple[Tensor, Tensor | None]:
+            return value_and_gradient(self.values, x) if gradient else (self.values(x), None)
+
+        def guarded(x: Tensor) -> tuple[Tensor, Tensor | None]:
+            try:
+                return whole(x)
+            except FAILURES:
+                if not self.forgiving:
+                    raise
+                if fallback is not None:  # a function that now fails even where it worked has a fault of its own
+                    whole(fallback[:, :1, :1])
+                values, slopes = around_failures(whole, x, gradient, self.finest)
+                if not values.isnan().any():  # and so has one whose exception no point repeats
+                    raise
+                return values, slopes
+
+        if torch.compiler.is_compiling():
+            return whole(x)
+        # Temporaries as small as the points themselves gain nothing from chunks.
+        bulky = self.footprint.largest > BULKY * self.manifold.size * self.beta.element_size()
+        if not (bulky or self.forgiving):
+            return whole(x)
+        rows = x.flatten(1, 2)
+        values, slopes = in_chunks(guarded, rows, self.footprint.width(x.device)) if bulky else guarded(rows)
+        return values.view(x.shape[:3]), None if slopes is None else slopes.reshape(x.shape)
+
+    def _energy(self, x: Tensor, gradient: bool, fallback: Tensor | None) -> tuple[Tensor, Any]:
         """As ``State`` holds it, and if asked for, the gradient of the user's function."""
         if self.function is None:
             return self.beta.new_zeros(x.shape[:3]), torch.zeros_like(x) if gradient else None
-        values, slope = value_and_gradient(self.values, x) if gradient else (self.values(x), None)
+        values, slope = self._values_and_slopes(x, gradient, fallback)
+        if self.forgiving:
+            return torch.where(values < math.inf, -values, math.inf), slope
         values = torch.where(values == values, values, math.inf)  # NaN; unlike isnan, this compiles to vector code
         return -values if self.sampling else values, slope
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from torchgeowalk import smc
-from torchgeowalk.kernels.global_moves import Flip, MixtureProposal, RadialScaling
+from torchgeowalk.kernels.global_moves import Flip, FunnelScaling, MixtureProposal, RadialScaling
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling import Samples
@@ -31,7 +31,7 @@ class FittedEnd:
 
     def __init__(self, context: Context, target: Target, pilot: Samples, parametrization: Parametrization) -> None:
         self.context = context
-        self.pilot = pilot.warm and pilot.warm.population
+        self.pilot = None if pilot.warm is None else pilot.warm.population
         x = (pilot.points if pilot.batch else pilot.points[None]).flatten(1, 2)
         enough = max(FIT_DRAWS // math.isqrt(len(x)), DRAWS_PER_DIM * target.manifold.dim)
         self.points = x = x[:, :: max(1, x.shape[1] // enough)].to(target.beta.device)
@@ -52,13 +52,15 @@ class FittedEnd:
             self.pilot.global_moves if self.pilot else (),
         )
         mixture = next((move.mixture for move in global_moves if isinstance(move, MixtureProposal)), None)
-        if mixture is None:
+        if mixture is None or (self.pilot is not None and self.pilot.centers is None):  # there is only one mode
             q = parametrization.lift(self.points, random)
             if Flip() in global_moves:
                 q = q * (q @ torch.linalg.svd(q, full_matrices=False).Vh[:, :1].mT).sign()
-            mixture = Mixture.fit(parametrization, q)
+            whole = Mixture.fit(parametrization, q)
+            mixture = whole.blended(mixture) if mixture and mixture.roots.shape[2:] == whole.roots.shape[2:] else whole
         mixture = mixture.mirrored() if Flip() in global_moves else mixture
-        reference = FittedReference(mixture, Reference.around(self.target.manifold, self.points))
+        law = Reference.heavy_around if self.pilot and self.pilot.has_heavy_tails else Reference.around
+        reference = FittedReference(mixture, law(self.target.manifold, self.points))
         best, most = torch.ones_like(self.target.beta.flatten()), torch.zeros_like(self.target.beta.flatten())
         for factor in (SHRINKING**power for power in range(MOST_SHRINKINGS)):
             # Between many walls, a Gaussian of the region's own spread is nearly all outside.
@@ -84,8 +86,8 @@ class FittedEnd:
         state = smc.evaluate(context, target, q, self.home)
         state = state._replace(energy=torch.where(counts, state.energy, math.inf))
         population = smc.adopt(target, kernel, state)
-        centers = target.reference.mixture.centers
-        population.global_moves = (
-            tuple(c for c in self.pilot.global_moves if isinstance(c, RadialScaling)) if self.pilot else ()
-        )
+        centers, moves = target.reference.mixture.centers, self.pilot.global_moves if self.pilot else ()
+        population.global_moves = tuple(move for move in moves if isinstance(move, RadialScaling | FunnelScaling))
+        if self.pilot is not None and self.pilot.centers is None and Flip() not in moves:
+            return population
         return replace(population, centers=centers if centers.shape[1] > 1 and not target.batch else None)

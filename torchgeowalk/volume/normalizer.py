@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks, verdict
-from torchgeowalk.calls import Call, open_call
+from torchgeowalk.calls import Call, in_plain_terms, open_call
 from torchgeowalk.functions import Function
 from torchgeowalk.gradients.attach import refusal
 from torchgeowalk.gradients.score import Score, log_mean_weight
@@ -19,6 +19,7 @@ from torchgeowalk.runtime.context import Stop
 from torchgeowalk.runtime.fingerprint import Fingerprint
 from torchgeowalk.runtime.tensorboard import Writer
 from torchgeowalk.sampling import Estimate, Samples
+from torchgeowalk.sampling.costs import fitted_to_function
 from torchgeowalk.sampling.pooling import pool
 from torchgeowalk.sampling.run import Request, run
 from torchgeowalk.sampling.sample import points_of, without_earlier
@@ -80,7 +81,8 @@ def log_volume(
     References:
         Del Moral, Doucet and Jasra (2006), Sequential Monte Carlo samplers.
     """
-    result = normalise("log_volume", space, None, stderr, Options.among(locals())).estimate
+    with in_plain_terms(space, None, Options.among(locals())) as (_, space, jacobian, options):
+        result = normalise("log_volume", space, jacobian, stderr, options).estimate
     verdict.warn(result.doubts)
     return result
 
@@ -130,7 +132,8 @@ def log_normalizer(
         Del Moral, Doucet and Jasra (2006), Sequential Monte Carlo samplers.
     """
     checks.function("log_prob", log_prob)
-    result = normalise("log_normalizer", space, log_prob, stderr, Options.among(locals())).estimate
+    with in_plain_terms(space, log_prob, Options.among(locals())) as (_, space, log_prob, options):
+        result = normalise("log_normalizer", space, log_prob, stderr, options).estimate
     verdict.warn(result.doubts)
     return result
 
@@ -148,6 +151,7 @@ def normalise(name: str, space: Any, log_prob: Function | None, stderr: float | 
     tracked = torch.is_grad_enabled()
     identity: dict[str, Any] = {"upgrade": upgrade, "earlier": points_of(warm), "fingerprinted": name == "Gibbs"}
     with open_call(name, space, log_prob, options, {"stderr": stderr}, **identity) as call:
+        call = fitted_to_function(call)
         target, batch, ranks = call.target, call.target.batch, call.driver.ranks
         with torch.set_grad_enabled(tracked):
             if options.kernel is None and (exact := _closed_form(call)) is not None:
