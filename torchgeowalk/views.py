@@ -77,7 +77,7 @@ class View:
     @staticmethod
     def of(space: Any) -> "View | None":
         """``None`` if the user sees the points as a run holds them."""
-        manifold = space.manifold if isinstance(space, Region) else space
+        manifold = getattr(space, "ambient", space.manifold) if isinstance(space, Region) else space
         return View(manifold, _plain(manifold)) if isinstance(manifold, Manifold) and has_view(manifold) else None
 
     def space(self, given: Manifold | Region) -> Manifold | Region:
@@ -96,7 +96,7 @@ class View:
             return Sublevel(self.plain, self.function(region.function), *region.given[1:])
         if _is_constrained(self.manifold) or not region.given:
             raise TypeError(f"A {type(region).__name__} cannot bound {self.manifold}. Use gw.Sublevel or gw.Region.")
-        return type(region)(self.plain, *region.given)
+        return region.on(self.plain)
 
     def show(self, u: Tensor) -> Any:
         return _constrain(self.manifold, self.plain, u)[0]

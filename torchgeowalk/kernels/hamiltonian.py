@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.kernels.base import Info, Jit, Kernel, Noise, Tuning, eager, metropolis
-from torchgeowalk.kernels.reflection import Table, billiard, billiard_table, reflect
+from torchgeowalk.kernels.billiard import Table, billiard, billiard_table
+from torchgeowalk.kernels.reflection import reflect
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.numerics import HUGE
 from torchgeowalk.randomness import Randomness
