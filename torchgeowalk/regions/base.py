@@ -130,7 +130,7 @@ class Intersection(Region):
     def __init__(self, *regions: Region) -> None:
         self.parts = [part for region in regions for part in getattr(region, "parts", [region])]
         #: The parts that lie in a section of the others' manifold, as a polytope with equalities does.
-        self.sections = [part for part in self.parts if isinstance(part.manifold, Section)]
+        self.sections = [part for part in self.parts if type(part.manifold) is Section]
         if sum(part.manifold.dim < part.manifold.ambient[0].dim for part in self.sections) > 1:
             raise ValueError("Two polytopes with equalities cannot be intersected. Give all equalities to one of them.")
         self.sections.sort(key=lambda part: part.manifold.dim)

@@ -10,6 +10,7 @@ from torchgeowalk.kernels import Kernel
 from torchgeowalk.kernels.global_moves import Flip, UniformProposal
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling.modes import can_search, find_modes, fit_modes, lost_modes, starvation
+from torchgeowalk.sampling.surface_jumps import add_surface_jumps
 from torchgeowalk.sampling.tails import add_radial_scaling, radial_scaling
 from torchgeowalk.smc import Population
 from torchgeowalk.smc.adaptation import adaptive_step, burn_in
@@ -34,6 +35,8 @@ def add_global_moves(
     """
     target = population.target
     mixed, even = add_blind_moves(context, population, mixed)
+    if not mixed:
+        add_surface_jumps(context, population)
     if not can_search(target):
         return population, [], None
     if target.batch:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.kernels import GeodesicWalk, Kernel
+from torchgeowalk.manifolds.equations import scattered
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions import Ball
 from torchgeowalk.regions.presolve import deepest_point
@@ -19,6 +20,7 @@ from torchgeowalk.smc.population import Population
 from torchgeowalk.smc.rejection import exact_draws, valid
 from torchgeowalk.smc.selection import first_kernel
 from torchgeowalk.smc.splitting import multilevel_splitting, temper_penalty
+from torchgeowalk.smc.surfaces import FAR_SCALES, NEAR_SCALES, RETURNED, surface_points
 from torchgeowalk.smc.transition import step
 from torchgeowalk.target import HOT, Reference, Target
 
@@ -29,9 +31,7 @@ DISPERSING_STAGES, SPREADING = 8, 1.15  # starts are dispersed while a stage wid
 CHEAP_REJECTION = 16  # proposals for each draw, up to which rejection beats a walk
 MOST_PROPOSALS, MOST_PROPOSED_NUMBERS = 2**21, 2**27  # in the search for an oracle's region: about a second's work
 COSTLIER_FUNCTION = 8  # the search is so many times shorter if it must call the function too
-PROJECTIONS, PROJECTED_SCALES = 32, (0.1, 10)  # random points projected on a manifold that has no draws
-# As many are projected from far away. Those that come back to this share of their distance are on a bounded piece.
-FAR_SCALES, RETURNED = (100, 1e4), 0.1
+PROJECTIONS, SURFACE_SEEDS = 32, 16  # random points projected on a manifold that has no draws; and those in a region
 SCATTER_MOVES, SCATTER_ROUNDS = 5, 40  # accepted moves that part the walkers, and rounds of as many steps allowed
 
 
@@ -75,8 +75,10 @@ def has_flat_ends(target: Target) -> bool:
 
 
 def _seeds(target: Target) -> Tensor:
-    """Points ``(1, k, *shape)`` that are likely to be inside."""
+    """Points ``(problems or 1, k, *shape)`` that are likely to be inside."""
     manifold, region, beta = target.manifold, target.region, target.beta
+    if (points := surface_points(target, SURFACE_SEEDS)) is not None:
+        return points
     seeds = [] if region is None else region.hints()
     if region is not None and not seeds and (walls := region.walls()):
         seeds = [_deepest(target, *walls)]
@@ -151,6 +153,11 @@ def _points(
     found = exact_draws(context, target, count, patience, 0 if guided or init is not None else most)
     if found.least == count:
         return found.points.unflatten(1, (islands, walkers)), True
+    if guided and (starts := surface_points(target, islands)) is not None:
+        found = valid(context, target, starts)
+        found = found if init is None else valid(context, target, init[:, : islands // 2]) + found
+        if found.least:
+            return _one_start_each(context, target, found.spread(max(islands, found.least))[:, :islands], walkers), None
     if region is not None and guided and not region.connected:
         outcome = _enter(context, target, islands, walkers, init)
         if outcome is not None:
@@ -165,14 +172,18 @@ def _points(
         if init is not None and not (connected and found.least):
             found = valid(context, target, init) + found
         if not (manifold.exact or manifold.has_reference):
-            found += valid(context, target, _projections(context, target))
+            found += valid(context, target, projections(context, target))
     if not found.least:
         which = f" for problem {int(found.counts.argmin())}" if target.batch else ""
         if target.function is not None and (init is not None or region is None):
             raise ValueError(f"log_prob was -inf at every point tried{which}. Give an init where it is finite.")
         raise _no_interior(target, f"If it has one{which}, give a point inside as init.")
-    # Each island starts from one point, so that islands disagree if walkers cannot cross between the points.
-    return scatter(context, target, found.spread(islands).unsqueeze(2).expand(-1, -1, walkers, *manifold.shape)), None
+    return _one_start_each(context, target, found.spread(islands), walkers), None
+
+
+def _one_start_each(context: Context, target: Target, starts: Tensor, walkers: int) -> Tensor:
+    """Each island starts from one point, so that islands disagree if walkers cannot cross between the points."""
+    return scatter(context, target, starts.unsqueeze(2).expand(-1, -1, walkers, *target.manifold.shape))
 
 
 def any_points(context: Context, target: Target, init: Tensor | None) -> Tensor:
@@ -186,16 +197,16 @@ def any_points(context: Context, target: Target, init: Tensor | None) -> Tensor:
     return found.spread(found.least)
 
 
-def _projections(context: Context, target: Target) -> Tensor:
+def projections(context: Context, target: Target) -> Tensor:
     """On a manifold with no draws, points that may lie in each of its pieces."""
     manifold, random = target.manifold, context.random
 
     def projected(low: float, high: float) -> tuple[Tensor, Tensor]:
-        flat = random.normal(PROJECTIONS, manifold.size) * low * (high / low) ** random.uniform(PROJECTIONS, 1)
+        flat = scattered(random, low, high, PROJECTIONS, manifold.size)
         x = manifold.projx(manifold.unflatten(flat))
         return x, manifold.flatten(x).norm(dim=-1) < RETURNED * flat.norm(dim=-1)
 
-    near, (far, returned) = projected(*PROJECTED_SCALES)[0], projected(*FAR_SCALES)
+    near, (far, returned) = projected(*NEAR_SCALES)[0], projected(*FAR_SCALES)
     return torch.cat([near, far[returned]]).unsqueeze(0)
 
 

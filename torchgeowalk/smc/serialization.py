@@ -4,6 +4,7 @@ from typing import Any
 
 from torchgeowalk.kernels import GeodesicWalk, Hamiltonian, Kernel
 from torchgeowalk.kernels.global_moves import Flip, FunnelScaling, MixtureProposal, RadialScaling, UniformProposal
+from torchgeowalk.kernels.surface_jump import SurfaceJump
 from torchgeowalk.kernels.walk import AxisWalk
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.smc.population import Population
@@ -19,6 +20,7 @@ GLOBAL_MOVES: dict[str, Any] = {
     "mixture": MixtureProposal,
     "radial": RadialScaling,
     "funnel": FunnelScaling,
+    "surface": SurfaceJump,
 }
 _NAMES = {kind: name for name, kind in (KERNELS | GLOBAL_MOVES).items()}
 
