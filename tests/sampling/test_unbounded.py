@@ -136,9 +136,9 @@ def test_a_costly_function_gets_few_points_in_small_chunks():
     assert_right(draws.mean(), rows.mean())
 
 
-def test_a_distant_component_of_a_level_set_is_noticed():
+def test_a_distant_component_of_a_level_set_gets_its_weight():
     def circles(x):
         return (x.norm(dim=-1) - 1) * ((x - torch.tensor([0, 60.0])).norm(dim=-1) - 2)
 
-    with pytest.warns(gw.ConvergenceWarning, match="disagree"):
-        gw.sample(gw.LevelSet(circles, 2), walkers=128, draws=8, thin=1, seed=0)
+    draws = gw.sample(gw.LevelSet(circles, 2), walkers=128, ess=500, seed=0)
+    assert_right(draws.mean(lambda x: (x[:, 1] > 30).double()), 2 / 3)
