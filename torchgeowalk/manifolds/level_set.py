@@ -30,6 +30,10 @@ class Normals(NamedTuple):
     rows: Tensor | None = None
     others_hold: Tensor | bool = True
 
+    def repeated(self, like: Tensor) -> "Normals":
+        """Those of one point, for use at each of many."""
+        return self if self.rows is None else self._replace(rows=self.rows.expand(*like.shape[:-1], -1))
+
     def log_cosine(self, other: "Normals") -> Tensor:
         """Of the factor by which area shrinks when it is projected from one tangent plane on the other."""
         a, b = (vectors / linalg.norm(vectors) for vectors in (self.vectors, other.vectors))

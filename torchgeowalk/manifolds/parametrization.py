@@ -64,6 +64,10 @@ class Parametrization:
         """
         return self.variant
 
+    def gaussian_variant(self, x: Tensor) -> Any:
+        """``best_variant`` for a law with one mode, which a Gaussian is to stand in for."""
+        return self.best_variant(x, True)
+
     def with_variant(self, variant: Any) -> "Parametrization":
         return self
 

@@ -163,6 +163,12 @@ class _PowerParametrization(Parametrization):
     def best_variant(self, x: Tensor, single: bool) -> Any:
         return self.base.best_variant(x.flatten(0, 1), single)
 
+    def gaussian_variant(self, x: Tensor) -> Any:
+        if self.power.quotient or self.power.base.ndim > 1:  # one chart, or one order of columns, must suit all
+            return self.best_variant(x, True)
+        widest = int(self._split(self.power.flatten(x)).var(0).sum(-1).argmax())
+        return self.base.gaussian_variant(x[:, widest])
+
     def with_variant(self, variant: Any) -> Parametrization:
         return _PowerParametrization(self.power, self.base.with_variant(variant))
 

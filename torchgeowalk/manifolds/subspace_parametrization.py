@@ -14,6 +14,7 @@ from torchgeowalk.randomness import Randomness
 
 _LARGEST = 256  # n; a chart holds an n x n frame
 _WIDEST = 1.0  # radians from the centre, within which a chart's distortion is mild
+_WIDEST_EQUAL_AREA = 1.5  # short of a right angle, where that chart ends at a wall
 _STEEPEST = 100  # a tangent; so near a right angle from the centre, where no walker was, float32 loses the subspace
 
 
@@ -27,17 +28,27 @@ class SubspaceParametrization(FrameParametrization):
     """Over each subspace lie all its bases, so even a narrow law is a ring here. A chart around it has no such ring."""
 
     def best_variant(self, x: Tensor, single: bool) -> Any:
-        if not single or self.n > _LARGEST:
-            return self.variant
+        return (self._center_within(x, _WIDEST) if single else None) or self.variant
+
+    def gaussian_variant(self, x: Tensor) -> Any:
+        lines = self.p == 1 and self.manifold.is_complex
+        center = self._center_within(x, _WIDEST_EQUAL_AREA) if lines else None
+        return center | {"equal_area": True} if center else self.best_variant(x, True)
+
+    def _center_within(self, x: Tensor, angle: float) -> dict[str, Any] | None:
+        if self.n > _LARGEST:
+            return None
         bases = x.reshape(len(x), self.n, self.p)
         columns = bases.transpose(0, 1).flatten(1)
         center = torch.linalg.eigh(columns @ columns.mH)[1][:, -self.p :]
-        if not _near(center, bases, _WIDEST):
-            return self.variant
+        if not _near(center, bases, angle):
+            return None
         return {"center": self.manifold.flatten(center.reshape(self.manifold.shape)).tolist()}
 
     def with_variant(self, variant: Any) -> Parametrization:
-        return _Chart(self, variant) if isinstance(variant, dict) else self
+        if not isinstance(variant, dict):
+            return self
+        return (_EqualAreaChart if "equal_area" in variant else _Chart)(self, variant)
 
 
 class _Chart(Parametrization):
@@ -80,3 +91,17 @@ class _Chart(Parametrization):
 
     def with_variant(self, variant: Any) -> Parametrization:
         return self if variant == self.variant else self.whole.with_variant(variant)
+
+
+class _EqualAreaChart(_Chart):
+    """The complex line through ``√(1 - |t|²) C + D t`` has the coordinates t, in which the uniform law is uniform."""
+
+    def lift(self, x: Tensor, random: Randomness) -> Tensor:
+        along, across = (x @ part.conj() for part in self._frame(x))
+        return torch.view_as_real(across * along.sgn().conj()).flatten(-2)
+
+    def lower(self, q: Tensor) -> tuple[Tensor, Tensor | float]:
+        t, room = torch.complex(q[..., 0::2], q[..., 1::2]), 1 - (q * q).sum(-1)
+        center, others = self._frame(t)
+        x = room.clamp_min(linalg.TINY).sqrt().unsqueeze(-1) * center.mT[0] + t @ others.mT
+        return x / x.norm(dim=-1, keepdim=True), torch.zeros_like(room).masked_fill(room <= 0, math.inf)

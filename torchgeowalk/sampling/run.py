@@ -45,6 +45,8 @@ class Request:
     same_target: bool = False
     #: Whether to run walkers even where exact draws are cheap.
     walk: bool = False
+    #: Whether ``ess`` is a wish of the caller's, which has another way if it is not met.
+    optional: bool = False
     #: Begins the names of this run's phases, in a call that makes several.
     prefix: str = ""
 
@@ -125,7 +127,8 @@ class _Attempts:
                 each = max(2 if call.target.batch else 4, math.ceil(self.walkers / ISLANDS))
                 self.warming = WarmingUp(driver, call.target, request.kernel, each, call.init, self.goal)
                 warm = driver.complete(f"{name}/warm-up", self.warming).result()
-            chains = Chains(driver, warm, self.walkers, self.goal, request.draws, request.thin, request.ess is not None)
+            asked = request.ess is not None and not request.optional
+            chains = Chains(driver, warm, self.walkers, self.goal, request.draws, request.thin, asked)
             self.chains = [*self.chains[-1:], chains]
             driver.complete(f"{name}/draws", chains)
             if not (larger := self._more_walkers(chains)):

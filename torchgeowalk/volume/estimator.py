@@ -5,6 +5,7 @@ path and its tuning are fixed beforehand. So a pilot population chooses those, a
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -50,10 +51,22 @@ class Stage(NamedTuple):
 
 
 class Estimator:
-    """Rounds of as many islands, and as large ones, as a standard error of ``goal`` needs."""
+    """Rounds of as many islands, and as large ones, as a standard error of ``goal`` needs.
 
-    def __init__(self, call: Call, end: KnownEnd, pilot: Samples, goal: float, asked: bool) -> None:
+    ``last_factor`` gives the log of one more factor for each island, from its walkers at the target.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        end: KnownEnd,
+        pilot: Samples,
+        goal: float,
+        asked: bool,
+        last_factor: Callable[[Population], Tensor] | None = None,
+    ) -> None:
         self.call = call
+        self.last_factor = last_factor
         self.end = end
         self.pilot = pilot
         self.goal = goal
@@ -139,6 +152,8 @@ class Estimator:
     def _end_round(self, population: Population) -> None:
         driver, target = self.call.driver, self.call.target
         smc.reweight(driver, population, paths.to_target)
+        if self.last_factor is not None:
+            population.log_mass = population.log_mass + self.last_factor(population)
         # Larger islands have weights that are more even, so they replace the smaller.
         kept = self.rounds if self.round_walkers == self.walkers else []
         self.rounds = [*kept, torch.as_tensor(population.log_mass)]

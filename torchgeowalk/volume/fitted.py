@@ -6,11 +6,14 @@ each stage would take hundreds of noisy stages. The mixture has exact draws, so 
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchgeowalk import smc
 from torchgeowalk.kernels.global_moves import Flip, FunnelScaling, MixtureProposal, RadialScaling
+from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling import Samples
@@ -20,6 +23,8 @@ from torchgeowalk.smc.selection import first_kernel
 from torchgeowalk.target import HOT, FittedReference, Mixture, Preconditioned, Reference, Target
 
 FIT_DRAWS, DRAWS_PER_DIM = 2048, 64  # that the mixture is fitted to, at least
+MANY_DIMS, SCORES_PER_DIM = 16, 16  # from which the noise of a fit lengthens the path; and gradients that remove it
+STEIN_TOLERANCE, MOST_CORRECTION = 0.1, 2  # of the identity, which a cliff breaks; and of a variance, as a factor
 SHRINKING, MOST_SHRINKINGS, TRIAL_DRAWS = 0.85, 12, 128  # of a mixture that lies mostly outside the region
 GOOD_SHARE, FAIR_SHARE, REAL_GAIN = 0.3, 0.15, 0.03  # of its draws inside: enough, the least that serves, and a gain
 
@@ -37,13 +42,19 @@ class FittedEnd:
         self.points = x = x[:, :: max(1, x.shape[1] // enough)].to(target.beta.device)
         self.home = x[:, None, :1]
         if not (self.pilot and self.pilot.global_moves):
-            parametrization = parametrization.with_variant(parametrization.best_variant(x.flatten(0, 1), single=True))
+            parametrization = parametrization.with_variant(_variant(parametrization, x.flatten(0, 1)))
         self.parametrization = parametrization
         self.kernel = (self.pilot.kernel if self.pilot else first_kernel(context, target, x[:, None])).preconditioned()
         self.target = target.but(
             beta=HOT * target.beta, motion=Preconditioned.round(parametrization, target.beta.flatten())
         )
         self.target = self.target.but(reference=self._fit())
+
+    @property
+    def _has_scores(self) -> bool:
+        """Whether the target is smooth, has no walls and one mode, and so many dimensions that a fit is noisy."""
+        plain = self.pilot is not None and not self.pilot.global_moves and self.pilot.kernel.uses_gradient
+        return plain and self.target.region is None and not self.target.batch and self.target.manifold.dim >= MANY_DIMS
 
     def _fit(self) -> FittedReference:
         parametrization, random, global_moves = (
@@ -57,6 +68,10 @@ class FittedEnd:
             if Flip() in global_moves:
                 q = q * (q @ torch.linalg.svd(q, full_matrices=False).Vh[:, :1].mT).sign()
             whole = Mixture.fit(parametrization, q)
+            if self._has_scores:
+                q = q[:, :: max(1, q.shape[1] // max(FIT_DRAWS, SCORES_PER_DIM * parametrization.dim))]
+                target = self.target.but(beta=torch.ones_like(self.target.beta))
+                whole = _sharpened(whole, q, smc.evaluate(self.context, target, q[:, None], self.home, True).force)
             mixture = whole.blended(mixture) if mixture and mixture.roots.shape[2:] == whole.roots.shape[2:] else whole
         mixture = mixture.mirrored() if Flip() in global_moves else mixture
         law = Reference.heavy_around if self.pilot and self.pilot.has_heavy_tails else Reference.around
@@ -91,3 +106,33 @@ class FittedEnd:
         if self.pilot is not None and self.pilot.centers is None and Flip() not in moves:
             return population
         return replace(population, centers=centers if centers.shape[1] > 1 and not target.batch else None)
+
+
+def _variant(parametrization: Parametrization, x: Tensor) -> Any:
+    many = parametrization.dim >= MANY_DIMS
+    return parametrization.gaussian_variant(x) if many else parametrization.best_variant(x, single=True)
+
+
+def _sharpened(gaussian: Mixture, q: Tensor, forces: Tensor | None) -> Mixture:
+    """One Gaussian, with less of the noise of its fit. ``forces`` are the potential's gradients at ``q (1, n, size)``.
+
+    By Stein's identity, their regression on the positions has the precision as its slope. For a Gaussian that has no
+    noise at all, and otherwise it is weighed against the first fit by its residuals.
+    """
+    parametrization, root = gaussian.parametrization, gaussian.roots[0, 0].double()
+    if forces is None or len(root) == 1 or q.shape[1] <= 4 * len(root):
+        return gaussian
+    z = parametrization.offset(gaussian.centers, q)[0].double() @ gaussian.inverse_roots[0, 0].double().mT
+    g = forces[0, 0].double() @ root
+    centered, pulls = z - z.mean(0), g - g.mean(0)
+    products = centered.mT @ pulls / len(z)
+    slope = torch.linalg.solve_ex(centered.mT @ centered / len(z), products)[0]
+    if not (slope.isfinite().all() and abs(products.diagonal().mean() - 1) < STEIN_TOLERANCE):
+        return gaussian
+    trust = 1 / (1 + DRAWS_PER_DIM / SCORES_PER_DIM * (pulls - centered @ slope).square().mean())
+    values, vectors = torch.linalg.eigh((slope + slope.mT) / 2)
+    variances = 1 / (1 + trust * (values - 1)).clamp(1 / MOST_CORRECTION, MOST_CORRECTION)
+    center = parametrization.move(gaussian.centers, (trust * root @ (z.mean(0) - g.mean(0))).to(q.dtype)[None, None])
+    roots = (root @ torch.linalg.cholesky((1 + 1 / len(root)) * (vectors * variances) @ vectors.mT))[None, None]
+    inverse = torch.linalg.solve_triangular(roots, linalg.eye(roots), upper=False)
+    return replace(gaussian, centers=center, roots=roots.to(q.dtype), inverse_roots=inverse.to(q.dtype))

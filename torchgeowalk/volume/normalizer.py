@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from torchgeowalk.functions import Function
 from torchgeowalk.gradients.attach import refusal
 from torchgeowalk.gradients.score import Score, log_mean_weight
 from torchgeowalk.kernels import Kernel
+from torchgeowalk.manifolds import LevelSet
+from torchgeowalk.manifolds.patch import patch_around
 from torchgeowalk.options import Device, Options, Path, Space
 from torchgeowalk.runtime.context import Stop
 from torchgeowalk.runtime.fingerprint import Fingerprint
@@ -23,16 +26,20 @@ from torchgeowalk.sampling.costs import fitted_to_function
 from torchgeowalk.sampling.pooling import pool
 from torchgeowalk.sampling.run import Request, run
 from torchgeowalk.sampling.sample import points_of, without_earlier
-from torchgeowalk.smc import ISLANDS
+from torchgeowalk.smc import ISLANDS, Population
+from torchgeowalk.target import Geodesics
+from torchgeowalk.volume.basins import deepest_points, starting_at
 from torchgeowalk.volume.closed_forms import exact_log_volume
 from torchgeowalk.volume.estimator import DOMINATED, Estimator, KnownEnd, pooled
 from torchgeowalk.volume.fitted import FittedEnd
 from torchgeowalk.volume.migration import upgrade
 from torchgeowalk.volume.narrowing import NarrowEnd
+from torchgeowalk.volume.soft_wall import soften
 
 DEFAULT_STDERR, BATCH_STDERR = 0.02, 0.05  # 2% of the constant; a batch is usually summed, which averages its errors
 WARM_ESS = 1000.0  # of the pilot in a training loop, whose own steps average the noise
 MOST_KEPT_NUMBERS = 2**22  # in the draws that give the gradient
+PATCH_POINTS = 2**14  # of the pilot's at most, which a patch must all hold: some 0.01% of the mass may lie beyond it
 RANK_SLACK = 1.2  # each rank aims at its share of the error, so the pooled one may miss the goal slightly
 _PIECES = "Walkers did not reach all of the target: it may have separate pieces. Measure each in its own region."
 _FAILED = "This estimate failed, as its warning and its infinite stderr say, so it has no gradient."
@@ -159,19 +166,17 @@ def normalise(name: str, space: Any, log_prob: Function | None, stderr: float | 
         goal = stderr or (math.inf if warm else BATCH_STDERR if batch else DEFAULT_STDERR)
         ess = WARM_ESS if goal == math.inf and not batch else None
         request = Request(options.kernel, ess, warm=warm, walk=target.parametrization is None, prefix="pilot/")
-        pilot = run(call, request)
-        with torch.set_grad_enabled(tracked):
-            effort = Score(target, call.region, False).effort(pilot.points if batch else pilot.points[None])
-        too_few = not batch and effort / goal**2 > 2 * ranks.size * pilot.ess  # for the gradient
-        if all(ranks.gather(pilot.warm is None or not pilot.warm.doubts)) and any(ranks.gather(too_few)):
-            ess = min(effort / goal**2, MOST_KEPT_NUMBERS / target.manifold.size)
-            pilot = run(call, replace(request, ess=ess, warm=pilot.warm, same_target=True, prefix=""))
-        value, error, islands, doubts = _estimate(call, pilot, goal * math.sqrt(ranks.size), stderr is not None)
-        pilot = pool(call, pilot)
+        minima = _minima(call, tracked) if name == "log_volume" and warm is None else None
+        soft = soften(call, minima, request, goal)
+        pilot = soft.pilot if soft else _pilot(starting_at(call, minima), request, goal, tracked)
+        measured, last_factor = (soft.call, soft.log_share) if soft else (call, None)
+        share = goal * math.sqrt(ranks.size)
+        value, error, islands, doubts = _estimate(measured, pilot, share, stderr is not None, last_factor)
+        pilot = pool(measured, pilot)
         evaluations = sum(ranks.gather(call.driver.evaluations))
     short = error > (stderr or math.inf) * (RANK_SLACK if ranks.size > 1 else 1)
     doubts += verdict.doubts((short, f"The standard error is {error.max():.3g}, short of {stderr}."))
-    value = with_gradient(value, error, pilot)
+    value = value if soft else with_gradient(value, error, pilot)
     lead = () if batch else 0
     estimate = Estimate(
         value=value.to(target.beta.dtype)[lead],
@@ -180,9 +185,34 @@ def normalise(name: str, space: Any, log_prob: Function | None, stderr: float | 
         converged=pilot.converged & verdict.converged(doubts, batch, value.device),
         doubts=tuple(dict.fromkeys(pilot.doubts + verdict.messages(doubts, batch))),
         evaluations=evaluations,
-        warm=pilot.warm,
+        warm=None if soft else pilot.warm,
     )
-    return Normalised(estimate, pilot, call.fingerprint)
+    return Normalised(estimate, None if soft else pilot, call.fingerprint)
+
+
+def _pilot(call: Call, request: Request, goal: float, tracked: bool) -> Samples:
+    """With as many draws as the gradient needs, if there is one."""
+    target, ranks = call.target, call.driver.ranks
+    pilot = run(call, request)
+    effort = _effort(call, pilot.points if target.batch else pilot.points[None], tracked)
+    too_few = not target.batch and effort / goal**2 > 2 * ranks.size * pilot.ess
+    if all(ranks.gather(pilot.warm is None or not pilot.warm.doubts)) and any(ranks.gather(too_few)):
+        ess = min(effort / goal**2, MOST_KEPT_NUMBERS / target.manifold.size)
+        pilot = run(call, replace(request, ess=ess, warm=pilot.warm, same_target=True, prefix=""))
+    return pilot
+
+
+def _effort(call: Call, points: Tensor, tracked: bool) -> float:
+    with torch.set_grad_enabled(tracked):
+        return Score(call.target, call.region, False).effort(points)
+
+
+def _minima(call: Call, tracked: bool) -> Tensor | None:
+    """``None`` where the wall must stay, as it must for a gradient, which is an integral over it."""
+    with contextlib.suppress(Stop):
+        minima = deepest_points(call)
+        return None if minima is None or _effort(call, minima[None, None], tracked) else minima
+    return None
 
 
 def with_gradient(value: Tensor, error: Tensor, draws: Samples) -> Tensor:
@@ -203,13 +233,17 @@ def _closed_form(call: Call) -> Estimate | None:
     return Estimate(value=value, stderr=0 * value.detach(), islands=ISLANDS, converged=converged, evaluations=0)
 
 
-def _estimate(call: Call, pilot: Samples, goal: float, asked: bool) -> tuple[Tensor, Tensor, int, list[verdict.Doubt]]:
+def _estimate(
+    call: Call, pilot: Samples, goal: float, asked: bool, last_factor: Callable[[Population], Tensor] | None
+) -> tuple[Tensor, Tensor, int, list[verdict.Doubt]]:
     """Over all ranks: the value and standard error of each problem, the number of islands, and the doubts."""
-    driver, end, estimator = call.driver, _known_end(call, pilot), None
+    driver, estimator = call.driver, None
+    call, end = _known_end(call, pilot)
     with contextlib.suppress(Stop):
         if end is not None:
-            estimator = Estimator(call, end, pilot, goal, asked)
-            driver.complete("estimate/backwards" if end.backwards else "estimate", estimator)
+            estimator = Estimator(call, end, pilot, goal, asked, last_factor)
+            phase = ("soft " if last_factor else "") + ("estimate/backwards" if end.backwards else "estimate")
+            driver.complete(phase, estimator)
     finished = estimator is not None and estimator.done
     hopeless = end is None and not torch.as_tensor(pilot.converged).any()  # and its own doubts say why
     strays = False if estimator is None else estimator.strays
@@ -225,19 +259,24 @@ def _estimate(call: Call, pilot: Samples, goal: float, asked: bool) -> tuple[Ten
     return -value if backwards else value, error, log_masses.shape[-1], doubts
 
 
-def _known_end(call: Call, pilot: Samples) -> KnownEnd | None:
-    """``None`` if the time is up, or the draws are too far gone to fit anything to."""
-    driver, target = call.driver, call.target
+def _known_end(call: Call, pilot: Samples) -> tuple[Call, KnownEnd | None]:
+    """The call, perhaps on a patch of its surface, and the end: none if time is up or the draws are too far gone."""
+    driver, target, charted = call.driver, call.target, call
     parametrization = (pilot.warm.population.target if pilot.warm else target).parametrization
     usable = bool(target.batch) or pilot.warm is None or pilot.warm.probes is not None or not pilot.warm.doubts
     fitted = None
     with contextlib.suppress(Stop):
         driver.count(0)
-        fitted = FittedEnd(driver, target, pilot, parametrization) if parametrization and usable else None
+        if isinstance(target.manifold, LevelSet) and usable and not target.batch:
+            x = pilot.points.flatten(0, 1)
+            if patch := patch_around(target.manifold, x[:: math.ceil(len(x) / PATCH_POINTS)].to(target.beta.device)):
+                charted = replace(call, target=target.but(manifold=patch, motion=Geodesics(patch)))
+                parametrization = patch.parametrization()
+        fitted = FittedEnd(driver, charted.target, pilot, parametrization) if parametrization and usable else None
     narrows = not fitted or not (fitted.fits or target.manifold.quotient or pilot.warm is None)
     # Estimates of Z and of 1 / Z cannot be pooled, so all ranks go the same way.
     if not all(driver.ranks.gather(narrows)):
-        return fitted
+        return charted, fitted
     with contextlib.suppress(Stop):
-        return NarrowEnd(driver, target, pilot.warm) if usable and pilot.warm is not None else None
-    return None
+        return call, NarrowEnd(driver, target, pilot.warm) if usable and pilot.warm is not None else None
+    return call, None
