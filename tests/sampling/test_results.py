@@ -2,7 +2,6 @@ import io
 import pickle
 import sys
 
-import arviz
 import laws
 import pytest
 import torch
@@ -32,6 +31,8 @@ def test_evaluations_count_points():
 
 @pytest.mark.parametrize("law", [laws.bingham, laws.ordered_cone, laws.no_gradient, laws.tilted_rotations])
 def test_our_ess_does_not_flatter(law):
+    import arviz  # its first import of the day writes a file, over which workers that collect together would collide
+
     space, log_prob, _, _ = law(torch.float32)
     draws = gw.sample(space, log_prob, walkers=64, draws=500, seed=0)
     data = draws.to_arviz()

@@ -15,6 +15,7 @@ from torchgeowalk.target import Preconditioned, State, Target, spread_over
 
 MOST_STEPS, MOST_PLANNED_STEPS, UNROLLED_STEPS = 256, 24, 6  # in a trajectory; before any is measured; in one graph
 QUARTER_PERIOD = 1.6  # in units of the target's spread: a trajectory this long gives an independent point
+BILLIARD_TIME = 2.0  # the same between walls, where no force sets a period
 STIFF_PROBLEMS = 0.3  # the quantile of a batch's step sizes from which its trajectories are planned
 LONGEST_TRAJECTORY, LONGEST_STEP, ROUND_STEP = 1.65, 1.35, 0.7  # in radians of an oscillation; steps diverge at 2
 FORCE_OUTLIER = 5  # squared forces are cut at so many times their median
@@ -81,6 +82,8 @@ class Hamiltonian(Kernel):
                 turn = min(LONGEST_TRAJECTORY / num_steps, LONGEST_STEP)
             # Acceptance alone would let a path swing right across the well, to a point just as far from its centre.
             longest = turn * tuning["curvature"].rsqrt()
+            if tuning["table"]:
+                longest = longest.clamp_max(BILLIARD_TIME / num_steps)
             tuning = {**tuning, "num_steps": num_steps, "longest": longest, "step": torch.minimum(step, longest)}
         return {**tuning, "table": billiard_table(target, state.position, tuning["step"], tuning["num_steps"])}
 
