@@ -1,7 +1,10 @@
-"""Coordinates in which a polytope is round: those of an ellipsoid that is nearly the largest inside it."""
+"""Coordinates in which a polytope is round: first an inscribed ellipsoid's, and then those of its own covariance."""
+
+import math
 
 import numpy
 import scipy.linalg
+import scipy.special
 
 from torchgeowalk.regions.presolve import Array
 
@@ -12,6 +15,9 @@ EVEN_WEIGHT = 0.05  # of the walls' mean weight is kept by each, so that the cen
 TO_THE_WALL = 0.9  # the most of the way that a step goes
 PARALLEL_DIGITS = 6  # in which the unit normals of parallel walls agree
 HALVINGS = 20  # of a step, among which the best is taken
+MOST_SWEEPS, DAMPING, SETTLED = 200, 0.5, 0.01  # of expectation propagation, and the change in deviations that ends it
+LEAST_CAVITY = 1e-4  # the share of a direction's precision that the other walls are taken to supply, at the least
+FARTHEST = 100.0  # deviations outside a wall, beyond which the variance of a truncated normal is lost to rounding
 
 
 def inscribed_ellipsoid(A: Array, b: Array) -> tuple[Array, Array] | None:
@@ -54,3 +60,38 @@ def needed_walls(normals: Array, offsets: Array) -> Array:
     order = order[offsets[order] < 2 * normals.shape[1] * max(offsets.min(), 1)]
     first = numpy.unique(normals[order].round(PARALLEL_DIGITS) + 0, axis=0, return_index=True)[1]
     return numpy.sort(order[first])
+
+
+def moments(normals: Array, offsets: Array) -> tuple[Array, Array]:
+    """Nearly the mean and a root of the covariance of the uniform law on ``normals @ q <= offsets``.
+
+    The body should hold the unit ball as its inscribed ellipsoid. That alone can misjudge a direction's spread by the
+    root of the dimension. Expectation propagation replaces each wall by a Gaussian factor along its normal, such that
+    the product has the moments that the true wall would give it (Braunstein, Muntoni and Pagnani 2017).
+    """
+    k = normals.shape[1]
+    precisions, pulls, before = offsets**-2.0, numpy.zeros(len(offsets)), numpy.ones(len(offsets))
+    best = numpy.zeros(k), numpy.eye(k)
+    for _ in range(MOST_SWEEPS):
+        factor = scipy.linalg.cholesky(normals.T @ (precisions[:, None] * normals), check_finite=False)
+        root = scipy.linalg.lapack.dtrtri(factor)[0]
+        rows = normals @ root
+        center = root @ (rows.T @ pulls)
+        means, variances = normals @ center, (rows * rows).sum(1)
+        if (means < offsets).all():
+            best = center, root
+        if numpy.abs(numpy.log(variances / before)).max() < 2 * SETTLED:
+            break
+        others = numpy.maximum(1 / variances - precisions, LEAST_CAVITY / variances)
+        other_pulls, before = means / variances - pulls, variances
+        cut_means, cut_variances = _truncated(other_pulls / others, others**-0.5, offsets)
+        precisions += DAMPING * (1 / cut_variances - others - precisions)
+        pulls += DAMPING * (cut_means / cut_variances - other_pulls - pulls)
+    return best
+
+
+def _truncated(means: Array, deviations: Array, limits: Array) -> tuple[Array, Array]:
+    """The means and variances of normal laws that are cut off above ``limits``."""
+    z = numpy.maximum((limits - means) / deviations, -FARTHEST)
+    hazard = math.sqrt(2 / math.pi) / scipy.special.erfcx(-z / math.sqrt(2))
+    return limits - deviations * (z + hazard), deviations**2 * (1 - hazard * (z + hazard))

@@ -52,10 +52,12 @@ def _reduce_flat(manifold: Manifold, system: System, eps: float, sources: list[T
         axes = numpy.linalg.qr(axes)[0] * axes.any(1, keepdims=True)
     else:
         origin, axes = origin + axes @ ellipsoid[0], axes @ ellipsoid[1]
-    normals, offsets = _unit_rows(A @ axes, b - A @ origin)
-    needed = slice(None) if ellipsoid is None else rounding.needed_walls(normals, offsets)
+        needed = rounding.needed_walls(*_unit_rows(A @ axes, b - A @ origin))
+        A, b = A[needed], b[needed]
+        mean, root = rounding.moments(*_unit_rows(A @ axes, b - A @ origin))
+        origin, axes = origin + axes @ mean, axes @ root
     section = Section(manifold, Euclidean(axes.shape[1]), torch.from_numpy(origin), torch.from_numpy(axes), sources)
-    return Reduced(section, live, (normals[needed], offsets[needed]), manifold.unflatten(torch.from_numpy(origin)))
+    return Reduced(section, live, _unit_rows(A @ axes, b - A @ origin), manifold.unflatten(torch.from_numpy(origin)))
 
 
 def _reduce_sphere(manifold: Manifold, system: System, eps: float, sources: list[Tensor]) -> Reduced:
