@@ -17,9 +17,9 @@ from torchgeowalk.target import Preconditioned, Target
 
 GROUP = 4  # bounces in one compiled call
 BOUNCES, BOUNCES_PER_DIM = 32, 4  # the most in a step; a longer path fails, which shortens the step
-SPARE = 1.6  # times the mean count of bounces is allowed for, as that differs between places and speeds
+SPARE = 2.0  # times the mean count of bounces is allowed for, as that differs between places and speeds
 MOST_ENTRIES = 2**27  # in the table of rebounds
-REACH = 3.0  # deviations: a wall that no walker is so near to is left to the Metropolis filter
+REACH = 6.0  # deviations: a wall that no walker is so near to is left to the Metropolis filter
 STILL_MOVING = 0.7  # the share of paths at which those that have ended are set aside
 
 
@@ -31,15 +31,20 @@ class Table(TypedDict):
     pushes: Tensor
     #: In single precision, which halves the traffic. Gaps are in deviations, and the path's end is checked in full.
     rebounds: Tensor
+    #: The most in a step, and about how many a path makes.
     bounces: int
+    usual: int
+
+
+def has_walls(target: Target) -> bool:
+    return target.region is not None and isinstance(target.motion, Preconditioned) and bool(target.region.walls())
 
 
 def billiard_table(target: Target, q: Tensor, step: Tensor, num_steps: int) -> Table | None:
     """With the walls that walkers like ``q`` meet, and room for the bounces that they make in a step."""
     motion = target.motion
-    walls = target.region.walls() if target.region is not None and isinstance(motion, Preconditioned) else None
-    if walls is None or not isinstance(motion, Preconditioned):
-        return None
+    walls = target.region and target.region.walls()
+    assert walls is not None and isinstance(motion, Preconditioned)
     normals, offsets = walls
     pushes = motion.sharp(normals.expand(target.problems, 1, -1, -1)).squeeze(1)
     deviations = (pushes * normals).sum(-1).clamp_min(torch.finfo(q.dtype).tiny).sqrt()
@@ -49,14 +54,17 @@ def billiard_table(target: Target, q: Tensor, step: Tensor, num_steps: int) -> T
         return None
     units = torch.where(normals.any(-1), deviations.amax(0), 1)[near]
     normals, offsets = normals[near] / units.unsqueeze(-1), offsets[near] / units
-    pushes = (2 * pushes[:, near] / deviations[:, near, None] * (units / deviations[:, near]).unsqueeze(-1)).flatten(0, 1)
+    deviations = deviations[:, near, None]
+    pushes = (2 * pushes[:, near] / deviations * (units.unsqueeze(-1) / deviations)).flatten(0, 1)
     # Rice's formula for the rate of crossings, with the density at the walls from the median gap to the nearest.
     rate = math.log(2) / math.sqrt(2 * math.pi) / gaps.amin(-1).median().nan_to_num(0).clamp_min(TINY)
     limit = BOUNCES + BOUNCES_PER_DIM * q.shape[-1]
     mean = min(float(step.median() * rate), limit)
-    most = min(1 + SPARE * mean + math.sqrt(2 * math.log(2 * num_steps) * mean), limit)
-    rebounds, bounces = (pushes @ normals.mT).float(), GROUP * math.ceil(most / GROUP)
-    return Table(normals=normals, offsets=offsets, pushes=pushes, rebounds=rebounds, bounces=bounces)
+    # A CPU can ask when all paths have ended. A card makes every bounce that is allowed for.
+    most = limit if q.is_cpu else min(1 + SPARE * mean + math.sqrt(2 * math.log(2 * num_steps) * mean), limit)
+    bounces, usual = GROUP * math.ceil(most / GROUP), GROUP + math.ceil(mean)
+    rebounds = (pushes @ normals.mT).float()
+    return Table(normals=normals, offsets=offsets, pushes=pushes, rebounds=rebounds, bounces=bounces, usual=usual)
 
 
 def _nearest(gaps: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.kernels.base import Info, Jit, Kernel, Noise, Tuning, eager, metropolis
-from torchgeowalk.kernels.billiard import Table, billiard, billiard_table
+from torchgeowalk.kernels.billiard import Table, billiard, billiard_table, has_walls
 from torchgeowalk.kernels.reflection import reflect
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.numerics import HUGE
@@ -73,7 +73,9 @@ class Hamiltonian(Kernel):
         return {"step": step, "num_steps": 3, "chosen": False, "table": None}
 
     def plan(self, target: Target, state: State, tuning: Tuning) -> Tuning:
-        tuning = {**tuning, "curvature": _curvature(target, state)}
+        tuning, walled = {**tuning, "curvature": _curvature(target, state)}, has_walls(target)
+        if walled and "stable_step" not in tuning and not tuning["curvature"].any():  # with no force, no step errs
+            tuning["step"] = torch.full_like(tuning["step"], target.motion.longest_step)
         if not tuning["chosen"]:
             step = tuning["stable_step" if "stable_step" in tuning else "step"]
             num_steps, turn = tuning["num_steps"], ROUND_STEP
@@ -82,10 +84,11 @@ class Hamiltonian(Kernel):
                 turn = min(LONGEST_TRAJECTORY / num_steps, LONGEST_STEP)
             # Acceptance alone would let a path swing right across the well, to a point just as far from its centre.
             longest = turn * tuning["curvature"].rsqrt()
-            if tuning["table"]:
+            if walled:
                 longest = longest.clamp_max(BILLIARD_TIME / num_steps)
             tuning = {**tuning, "num_steps": num_steps, "longest": longest, "step": torch.minimum(step, longest)}
-        return {**tuning, "table": billiard_table(target, state.position, tuning["step"], tuning["num_steps"])}
+        table = billiard_table(target, state.position, tuning["step"], tuning["num_steps"]) if walled else None
+        return {**tuning, "table": table}
 
     def tune(self, target: Target, tuning: Tuning, info: Info) -> Tuning:
         """``stable_step`` is the step that acceptance allows, and ``longest`` the one that the path's length does."""
@@ -104,7 +107,7 @@ class Hamiltonian(Kernel):
         return tuning["num_steps"]
 
     def effort(self, tuning: Tuning) -> float:
-        return 2 + tuning["num_steps"] * (2 + (tuning["table"]["bounces"] if tuning["table"] else 0))
+        return 2 + tuning["num_steps"] * (2 + (tuning["table"]["usual"] if tuning["table"] else 0))
 
     def noise(self, target: Target, tuning: Tuning, random: Randomness, *size: int) -> Noise:
         return *super().noise(target, tuning, random, *size), random.uniform(*size)

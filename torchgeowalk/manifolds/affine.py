@@ -42,6 +42,7 @@ class Section(Isometric):
 
     def __init__(self, ambient: Manifold, base: Manifold, origin: Tensor, axes: Tensor, sources: list[Tensor]) -> None:
         sizes = axes.norm(dim=1, keepdim=True)
+        varying = sizes[:, 0].nonzero()[:, 0]
         sizes = torch.where(sizes > 0, sizes, 1)
         # Householder's QR keeps each row's digits if the largest come first; rows may differ by any factor.
         triangle = torch.linalg.qr(axes[sizes[:, 0].argsort(descending=True)], mode="r")[1]
@@ -50,10 +51,15 @@ class Section(Isometric):
         label = f"a section of {ambient} in {base.dim} dimensions"
         super().__init__(label, base, ambient.shape, coordinates, scale, None)
         self.sources, self.ambient = tuple(sources), (ambient,)
+        self.varying, self.sizes = varying.tolist(), Constant(sizes[:, 0])
         self.antipodal = base.antipodal and not origin.any()
 
     def learnable(self) -> list[Tensor]:
         return [source for source in self.sources if source.requires_grad]
+
+    def features(self, x: Tensor) -> Tensor:
+        """The user's own coordinates, in their deviations. Ours are mixtures, in which a slow one would be diluted."""
+        return ((self.flatten(x) - self.coordinates.origin.like(x)) / self.sizes.like(x))[..., self.varying]
 
     def magnitude(self, x: Tensor) -> Tensor:
         return self.scale * (self.flatten(x).abs() @ self.coordinates.inverse.like(x).abs()).amax(-1)

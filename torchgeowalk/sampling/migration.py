@@ -82,7 +82,7 @@ def upgrade_tuning(old: Plain) -> Plain:
         normals, offsets, both, bounces = tuning["table"].fields
         pushes, rebounds = (part.contiguous() for part in both.split(normals.shape[::-1], -1))
         tuning["table"] = {"normals": normals, "offsets": offsets, "pushes": pushes, "rebounds": rebounds}
-        tuning["table"]["bounces"] = bounces
+        tuning["table"] |= {"bounces": bounces, "usual": bounces}
     return tuning
 
 
