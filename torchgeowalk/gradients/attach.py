@@ -9,10 +9,13 @@ from torch import Tensor
 from torchgeowalk.gradients.trace import Trace, traced
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.regions import Region
+from torchgeowalk.target import Target
 
 FIXED_MANIFOLD = (
     "The manifold's own curvature, constraint or metric depends on a tensor that requires gradients, and that term is "
-    "not computed. Detach it there, or change coordinates so that the parameter is in the function or the region."
+    "not computed. The same goes for a Polytope's rows that hold with equality at every point, and for A_eq and b_eq "
+    "beside such rows, on a sphere or in an intersection. Detach the tensor there, or change coordinates so that the "
+    "parameter is in the function or the region."
 )
 ESCAPED = (
     "{} depends on a tensor that requires gradients through .item(), float(), torch.tensor() or NumPy, which autograd "
@@ -43,6 +46,7 @@ def dependence(manifold: Manifold, region: Region | None, x: Tensor) -> Dependen
             _, trace, escapes = traced(lambda part=part: part.levels(x))  # type: ignore[misc]
             sources += trace.sources
             moving += [part] if trace.sources else []
+            obstacle = obstacle or (FIXED_MANIFOLD if part.slides and part is not region else None)
             obstacle = obstacle or (ESCAPED.format("The region") if escapes else None)
         if part.has_oracle:
             trace = Trace()
@@ -51,6 +55,14 @@ def dependence(manifold: Manifold, region: Region | None, x: Tensor) -> Dependen
                 sources += trace.sources
                 obstacle = obstacle or _ORACLE
     return Dependence(sources, moving, obstacle)
+
+
+def live(target: Target, region: Region | None) -> Target:
+    """The target with the user's own ``region``, whose tensors carry gradients."""
+    region, function = region and region.renewed(target.batch), target.function
+    if region is None or function is None or not region.slides:
+        return target.but(region=region)
+    return target.but(region=region, function=lambda x: function(region.slide(x)))
 
 
 def parts(region: Region | None) -> list[Region]:

@@ -102,7 +102,8 @@ def attach(target: Target, x: Tensor, value: Tensor, size: Tensor) -> tuple[Tens
     if (held | blocked).any():
         return refused(_EDGE)[0], result
     secant = (changes[:, 0] - changes[:, 1], steps[:, 0] * inside[:, :2].sum(-1, keepdim=True))
-    return moved(first_order(_Newton.apply(slope, (slope, c, *secant)), "a minimum")), result
+    point = moved(first_order(_Newton.apply(slope, (slope, c, *secant)), "a minimum"))
+    return point if region is None else region.slide(point), result
 
 
 def _slope(values: Tensor, x: Tensor, create_graph: bool = False) -> Tensor | None:

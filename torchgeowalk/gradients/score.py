@@ -1,14 +1,14 @@
 """The score of draws: how their log weights change with the parameters of the density and the region."""
 
 import functools
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchgeowalk.functions import Function
-from torchgeowalk.gradients.attach import ESCAPED, dependence, first_order, refusal, zeroed
+from torchgeowalk.gradients.attach import ESCAPED, dependence, first_order, live, refusal, zeroed
 from torchgeowalk.gradients.boundary import Flux, NoDerivative, fluxes
 from torchgeowalk.gradients.jumps import has_moving_jump
 from torchgeowalk.gradients.lines import Lines
@@ -92,7 +92,13 @@ class Score:
         scores, boundary = self._terms(points, log_prob)
         if not torch.is_grad_enabled():
             return Reweighting(f)
-        weights, found = None, self._examine("f", f, self._live(), points)
+        target, given = self._live(), f
+        if (region := target.region) is not None and region.slides:
+
+            def f(x: Tensor) -> Tensor:
+                return given(region.slide(x))
+
+        weights, found = None, self._examine("f", f, target, points)
         if scores is not None:
             scores = scores.double()
             weights = (scores - log_mean_weight(scores).view(-1, 1, 1)).exp()
@@ -100,7 +106,7 @@ class Score:
         return Reweighting(f, weights, boundary, obstacle, found.kinked)
 
     def _live(self) -> Target:
-        return replace(self.target, region=self.region and self.region.renewed(self.target.batch))
+        return live(self.target, self.region)
 
     def _probe(self, points: Tensor) -> Tensor:
         return points[:, :_PROBE, 0].to(self.target.beta.device)

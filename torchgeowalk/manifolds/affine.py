@@ -35,12 +35,13 @@ class Section(Isometric):
     """The points ``origin + axes @ y`` of ``ambient``, for ``y`` in ``base``. It is where a ``Polytope`` lies.
 
     Its volume is the one that ``ambient`` induces. Its distances are those of ``y``, scaled to give that volume, so a
-    step that is isotropic here follows the ``axes``. ``sources`` are the tensors that those were worked out from.
+    step that is isotropic here follows the ``axes``. Its ``sources`` are tensors that it depends on in a way that has no
+    derivative here.
     """
 
     coordinates: _Affine
 
-    def __init__(self, ambient: Manifold, base: Manifold, origin: Tensor, axes: Tensor, sources: list[Tensor]) -> None:
+    def __init__(self, ambient: Manifold, base: Manifold, origin: Tensor, axes: Tensor) -> None:
         sizes = axes.norm(dim=1, keepdim=True)
         varying = sizes[:, 0].nonzero()[:, 0]
         sizes = torch.where(sizes > 0, sizes, 1)
@@ -50,7 +51,7 @@ class Section(Isometric):
         coordinates = _Affine(ambient, origin, axes, torch.linalg.pinv(axes / sizes, rtol=0).mT / sizes)
         label = f"a section of {ambient} in {base.dim} dimensions"
         super().__init__(label, base, ambient.shape, coordinates, scale, None)
-        self.sources, self.ambient = tuple(sources), (ambient,)
+        self.sources, self.ambient = (), (ambient,)
         self.varying, self.sizes = varying.tolist(), Constant(sizes[:, 0])
         self.antipodal = base.antipodal and not origin.any()
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchgeowalk.calls import Call
 from torchgeowalk.functions import Function
 from torchgeowalk.gradients import implicit
+from torchgeowalk.gradients.attach import live
 from torchgeowalk.minimize import stopping, survey, units
 from torchgeowalk.minimize.archive import Archive, Minima
 from torchgeowalk.minimize.basin_hopping import BasinHopping
@@ -67,7 +68,7 @@ class Search:
         self.context, region = self.call.driver, self.call.region
         with torch.enable_grad():
             #: The target with the user's own region, and the tensors in it that want gradients.
-            self.live = self.call.target.but(region=region and region.renewed(self.call.target.batch))
+            self.live = live(self.call.target, region)
         self.sources: list[Tensor] = []
         self.restarts: Restarts | None = None
         self.averaging: Averaging | None = None

@@ -16,7 +16,7 @@ UNSCREENED = 8  # with more draws for each start, all favour the same basins, an
 THOROUGH, LIGHT = 12_000, 64  # effort that is always spent on an objective with gradients, if a call takes so many
 PATIENCE, LIMIT = 300_000, 3_000_000  # with no limit from the user: effort without progress, and in all
 RARE = 0.1  # the share of the islands below which the best well of a plateau is a lucky find
-FAR_AWAY = 1e18  # a point with such a coordinate has run off
+FAR_AWAY = 1e18  # a point with a coordinate so many times larger than a start's has run off
 
 
 def among_needles(problem: Problem) -> Tensor:
@@ -40,7 +40,8 @@ def flat(problem: Problem) -> Tensor:
 
 def unbounded(problem: Problem) -> Tensor:
     objective = problem.objective
-    return (objective.best == -math.inf) | (problem.largest_entry(objective.point) > FAR_AWAY)
+    best, start = (problem.manifold.magnitude(x) for x in (objective.point, objective.fallback))
+    return (objective.best == -math.inf) | (best > FAR_AWAY * start.clamp_min(1))
 
 
 def settled(problem: Problem, ranks: int = 1) -> Tensor:

@@ -37,6 +37,8 @@ class Region:
     has_levels, has_oracle = False, True
     #: Whether the region is known to be in one piece, so that walkers may all start from one point.
     connected = False
+    #: Whether its points move with tensors that require gradients, as ``slide`` gives.
+    slides = False
     #: The tensor whose dtype and device a run follows.
     like: Tensor | None = None
     batch: int | None = None
@@ -96,6 +98,10 @@ class Region:
     def clears(self, x: Tensor) -> Tensor:
         """``contains``, less the points that another rounding could put on a wall, where a density may be NaN."""
         return self.contains(x)
+
+    def slide(self, x: Tensor) -> Tensor:
+        """The same points, with the gradients that keep them on the region's equalities if those change."""
+        return x
 
     def oracle(self, x: Tensor) -> Tensor:
         inside = call("contains", self.function, x, self.manifold.ndim, self.batch)

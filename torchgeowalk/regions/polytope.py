@@ -31,7 +31,7 @@ class Polytope(Region):
         manifold: Any of ours.
         A: Real, ``(m, manifold.size)``, with a row for each constraint: dense or sparse, from torch, NumPy or SciPy.
         b: A number or ``(m,)``; by default 0, which makes a cone. An entry of ``None`` or ``inf`` is no bound.
-        A_eq, b_eq: Likewise, for equalities. All arguments but these two may require gradients.
+        A_eq, b_eq: Likewise, for equalities.
         lower, upper: A number, or one for each entry of a point. ``None`` or an infinity is no bound.
 
     Example:
@@ -64,33 +64,37 @@ class Polytope(Region):
             self.like = torch.zeros((), dtype=torch.float64)
         self.reduced: sections.Reduced | None = None
         self._read()
-        tensors = [value for value in self.given if isinstance(value, Tensor)]
-        if self.has_equalities or (self._may_be_rounded(tensors) and sections.has_uneven_units(self._system())):
-            self._reduce(tensors)
+        if self.has_equalities or (self._may_be_rounded() and sections.has_uneven_units(self._system())):
+            self._reduce()
         self._finish()
 
+    def _tensors(self) -> list[Tensor]:
+        return [value for value in self.given if isinstance(value, Tensor)]
+
     def _read(self) -> None:
+        """``A`` and ``b``; the bounds, as ``constraints.Bounds`` holds them; and the ``equalities``."""
         manifold, (A, b, A_eq, b_eq, lower, upper) = self.ambient, self.given
         self.A, self.b = constraints.rows(manifold, ("A", "b"), A, b, math.inf)
         if A is None and self.like is not None:
             self.A, self.b = self.A.to(self.like), self.b.to(self.like)
+        absent = self.b == math.inf  # such a row becomes 0 <= 1, so that the others keep their numbers
+        self.A, self.b = self.A.masked_fill(absent[:, None], 0), self.b.masked_fill(absent, 1)
         self.equalities = constraints.rows(manifold, ("A_eq", "b_eq"), A_eq, b_eq, None)
         self.has_equalities = A_eq is not None
         self.columns, self.signs, self.limits = self.b.new_zeros(0, dtype=torch.int64), self.b[:0], self.b[:0]
-        if lower is not None or upper is not None:
-            low = constraints.limits(manifold, "lower", lower, -math.inf)
-            high = constraints.limits(manifold, "upper", upper, math.inf)
-            self.columns, self.signs, self.limits = constraints.bounds(low, high, self.A.device)
-            if (fixed := low.cpu() == high.cpu()).any():
-                pinned = torch.nn.functional.one_hot(fixed.nonzero()[:, 0], manifold.size), low.cpu()[fixed]
-                (E, d), (pins, values) = self.equalities, pinned
-                self.equalities = torch.cat([E.cpu(), pins]), torch.cat([d.cpu(), values])
-                self.has_equalities = True
-        absent = self.b == math.inf  # such a row becomes 0 <= 1, so that the others keep their numbers
-        self.A, self.b = self.A.masked_fill(absent[:, None], 0), self.b.masked_fill(absent, 1)
+        if lower is None and upper is None:
+            return
+        low = constraints.limits(manifold, "lower", lower, -math.inf)
+        high = constraints.limits(manifold, "upper", upper, math.inf)
+        self.columns, self.signs, self.limits = constraints.bounds(low, high, self.A.device)
+        if (fixed := low.cpu() == high.cpu()).any():
+            E, d = (part.cpu() for part in self.equalities)
+            pins = torch.nn.functional.one_hot(fixed.nonzero()[:, 0], manifold.size)
+            self.equalities, self.has_equalities = (torch.cat([E, pins]), torch.cat([d, low.cpu()[fixed]])), True
 
-    def _may_be_rounded(self, tensors: list[Tensor]) -> bool:
-        return self.ambient.flat and not any(tensor.requires_grad or tensor.is_meta for tensor in tensors)
+    def _may_be_rounded(self) -> bool:
+        """A polytope that an optimizer changes would be presolved at each step."""
+        return self.ambient.flat and not any(tensor.requires_grad or tensor.is_meta for tensor in self._tensors())
 
     def _system(self) -> System:
         A, b, columns, signs, limits, E, d = (
@@ -101,46 +105,63 @@ class Polytope(Region):
         walls = scipy.sparse.vstack([scipy.sparse.csr_array(A), bounds], format="csr")
         return System(walls, numpy.concatenate([b, limits]), scipy.sparse.csr_array(E), d)
 
-    def _reduce(self, tensors: list[Tensor]) -> None:
-        eps = max(torch.finfo(part.dtype).eps for part in self.equalities) if self.given[2] is not None else 0.0
-        system, sources = self._system(), [value for value in self.given[2:4] if isinstance(value, Tensor)]
-        self.reduced = sections.reduce(self.ambient, system, eps, sources)
-        declared = self.ambient.dim - (numpy.linalg.matrix_rank(system.E.toarray()) if _learns(tensors) else 0)
-        if _learns(tensors) and self.reduced.manifold.dim < declared:  # any of them may then move the hull
-            self.reduced.manifold.sources = tuple(tensors)
-        if not self.has_equalities and self.reduced.manifold.dim < self.ambient.dim:
-            self.reduced = None  # and the search for a start says why
-        self.snapshot = [tensor.detach().clone() for tensor in tensors]
+    def _reduce(self) -> None:
+        eps = 0.0 if self.given[2] is None else max(torch.finfo(part.dtype).eps for part in self.equalities)
+        reduced = sections.reduce(self.ambient, self._system(), eps)
+        if self.has_equalities or reduced.manifold.dim == self.ambient.dim:  # else the search for a start says why not
+            reduced.manifold.sources = self._without_derivative(torch.from_numpy(reduced.tight).to(self.A.device))
+            self.reduced, self.snapshot = reduced, [tensor.detach().clone() for tensor in self._tensors()]
+
+    def _without_derivative(self, tight: Tensor) -> tuple[Tensor, ...]:
+        """Given tensors that, if they changed, could change the dimension, or the radius of a sphere's section."""
+        A, b, A_eq, b_eq, lower, upper = self.given
+        rows, bounds = tight.split([len(self.b), len(self.limits)])
+        found = [A_eq, b_eq] if tight.any() or not self.ambient.flat else []
+        found += [A, b] if rows.any() else []
+        found += [bound for bound, sign in ((lower, -1), (upper, 1)) if (self.signs[bounds] == sign).any()]
+        return tuple(value for value in found if isinstance(value, Tensor))
 
     def _finish(self) -> None:
-        """Leave out the rows that the equalities decide, or else write the bounds as rows where that is needed."""
-        manifold, self.rounds = self.ambient, list[slice]()
-        periods, self.count = manifold.coordinate_periods(), len(self.b) + len(self.limits)
-        if self.reduced is not None:
-            self.manifold, self.connected = self.reduced.manifold, self.reduced.walls is not None
-            rows, bounds = torch.from_numpy(self.reduced.live).to(self.A.device).split([len(self.b), len(self.limits)])
-            self.A, self.b = self.A[rows], self.b[rows]
-            self.columns, self.signs, self.limits = self.columns[bounds], self.signs[bounds], self.limits[bounds]
-            if self.reduced.walls is not None and len(self.reduced.walls[1]):
-                self.normals, self.offsets = map(torch.from_numpy, self.reduced.walls)
-            elif self.reduced.walls is not None:
-                self.normals, self.offsets = self.A.new_zeros(1, self.manifold.noise_size), self.A.new_ones(1)
+        self.count = len(self.b) + len(self.limits)
+        if self.reduced is None:
+            self._write_bounds_as_rows()
+            cone = isinstance(self.ambient, Sphere) and (self._is_homogeneous() or not self.b[self.A.any(1)].any())
+            self.connected = cone or isinstance(self.ambient, Euclidean)
         else:
-            if len(self.limits):
-                normals = self.signs[:, None] * torch.nn.functional.one_hot(self.columns, manifold.size)
-                self.A, self.b = torch.cat([self.A, normals]), torch.cat([self.b, self.limits])
-                self.columns, self.signs, self.limits = self.columns[:0], self.signs[:0], self.limits[:0]
-            homogeneous = all(value is None for value in self.given[1:])
-            cone = isinstance(manifold, Sphere) and (homogeneous or not self.b[self.A.any(1)].any())
-            self.connected = cone or isinstance(manifold, Euclidean)
+            self._enter_section(self.reduced)
         if not len(self.b) + len(self.limits):
-            self.A, self.b = self.A.new_zeros(1, manifold.size), self.b.new_ones(1)
+            self.A, self.b = self.A.new_zeros(1, self.ambient.size), self.b.new_ones(1)
         lengths = self.A.detach().norm(dim=-1)
         self.lengths = torch.where(lengths > 0, lengths, 1)
         additions = ((self.A != 0).sum(-1) - 1).clamp_min(0)
         self.blurs = (self.A.abs() * (2 * additions.sqrt() / self.lengths).unsqueeze(-1)).detach()
-        if periods:
+        self.rounds: list[slice] = []
+        if periods := self.ambient.coordinate_periods():
             self._plan_unwrapping(periods)
+
+    def _is_homogeneous(self) -> bool:
+        return all(value is None for value in self.given[1:])
+
+    def _write_bounds_as_rows(self) -> None:
+        if len(self.limits):
+            normals = self.signs[:, None] * torch.nn.functional.one_hot(self.columns, self.ambient.size)
+            self.A, self.b = torch.cat([self.A, normals]), torch.cat([self.b, self.limits])
+            self.columns, self.signs, self.limits = self.columns[:0], self.signs[:0], self.limits[:0]
+
+    def _enter_section(self, reduced: sections.Reduced) -> None:
+        """Leave out the rows that the equalities decide."""
+        self.manifold, self.connected = reduced.manifold, reduced.walls is not None
+        rows, bounds = torch.from_numpy(reduced.live).to(self.A.device).split([len(self.b), len(self.limits)])
+        self.A, self.b = self.A[rows], self.b[rows]
+        self.columns, self.signs, self.limits = self.columns[bounds], self.signs[bounds], self.limits[bounds]
+        if reduced.walls is not None and len(reduced.walls[1]):
+            self.normals, self.offsets = map(torch.from_numpy, reduced.walls)
+        elif reduced.walls is not None:
+            self.normals, self.offsets = self.A.new_zeros(1, self.manifold.noise_size), self.A.new_ones(1)
+        E, d = self.equalities
+        self.slides = torch.is_grad_enabled() and (E.requires_grad or d.requires_grad) and not self.manifold.learnable()
+        if self.slides:
+            self.correction = torch.linalg.pinv(E.detach()).mT
 
     def _plan_unwrapping(self, periods: dict[int, float]) -> None:
         """A row of ``gauges`` counts the turns by which one angle is off ``middles``; that of ``turns`` is one turn."""
@@ -170,8 +191,7 @@ class Polytope(Region):
 
     def renewed(self, batch: int | None) -> Self:
         """The presolve is repeated only if a tensor has changed."""
-        tensors = [value for value in self.given if isinstance(value, Tensor)]
-        if self.reduced is not None and not all(map(torch.equal, tensors, self.snapshot)):
+        if self.reduced is not None and not all(map(torch.equal, self._tensors(), self.snapshot)):
             vars(self).update(vars(self.on(self.ambient)))
         region = copy.copy(self)
         region.batch = batch
@@ -181,8 +201,21 @@ class Polytope(Region):
         region._finish()
         return region
 
-    def levels(self, x: Tensor) -> Tensor:
+    def prepared(self, dtype: torch.dtype, device: torch.device, batch: int | None) -> Self:
+        with torch.no_grad():
+            return super().prepared(dtype, device, batch)
+
+    def slide(self, x: Tensor) -> Tensor:
+        """The move is along the hull's normals, and so keeps its volume to first order."""
+        if not self.slides:
+            return x
         flat = self.manifold.flatten(x)
+        E, d = (part.to(flat) for part in self.equalities)
+        misses = (d - d.detach()) - flat.detach() @ (E - E.detach()).mT
+        return self.manifold.unflatten(flat + misses @ self.correction.to(flat))
+
+    def levels(self, x: Tensor) -> Tensor:
+        flat = self.manifold.flatten(self.slide(x))
         for rows in self.rounds:
             turns = (flat @ self.gauges[rows].to(flat).mT - self.middles[rows].to(flat)).round()
             flat = flat - turns @ self.turns[rows].to(flat)
@@ -214,7 +247,3 @@ class Polytope(Region):
             return None  # in a flat space, the walls give the chords
         normals = self.A.to(x).mT
         return circle_chord(x @ normals, v @ normals, self.b.to(x), linalg.norm(v))
-
-
-def _learns(tensors: list[Tensor]) -> bool:
-    return any(tensor.requires_grad for tensor in tensors)

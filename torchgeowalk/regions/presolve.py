@@ -40,8 +40,9 @@ class Hull(NamedTuple):
 
     origin: Array
     basis: Array
-    #: A mask of those walls.
+    #: Masks of those walls, and of the ones that hold with equality at every point.
     walls: Array
+    tight: Array
 
 
 def inequalities(A: Array, b: Array) -> System:
@@ -147,9 +148,9 @@ def affine_hull(system: System, eps: float) -> Hull:
     if far.any():
         hull = affine_hull(without_far_walls(system), eps)
         if (system.A[far] @ hull.origin < system.b[far]).all():
-            walls = far.copy()
-            walls[~far] = hull.walls
-            return hull._replace(walls=walls)
+            walls, tight = far.copy(), numpy.zeros_like(far)
+            walls[~far], tight[~far] = hull.walls, hull.tight
+            return hull._replace(walls=walls, tight=tight)
     (A, b, all_rows, all_values), units = _scaled(system)
     tolerance = max(DEPENDENT, DATA_ROUNDINGS * eps)
     spanning = independent_rows(all_rows.toarray(), tolerance)[0]
@@ -174,4 +175,4 @@ def affine_hull(system: System, eps: float) -> Hull:
     walls = ~tight & (numpy.linalg.norm(A @ basis, axis=1) > CONSTANT)
     if (A @ x >= b)[walls].any():
         raise ValueError(TROUBLED.format("it is too thin for a point inside to be found"))
-    return Hull(units * x, units[:, None] * basis, walls)
+    return Hull(units * x, units[:, None] * basis, walls, tight)

@@ -16,20 +16,21 @@ UNEVEN = 1e6  # the ratio of a body's units beyond which walkers cannot learn it
 
 
 class Reduced(NamedTuple):
-    manifold: Manifold
-    #: A mask of the inequalities that the section does not decide.
+    manifold: Section
+    #: Masks of the inequalities that the section does not decide, and of those that are equalities on it.
     live: Array
+    tight: Array
     #: If it is known to be convex: ``A`` and ``b`` in the section's parametrization.
     walls: tuple[Array, Array] | None
     #: A point well inside, if one is known.
     center: Tensor | None
 
 
-def reduce(manifold: Manifold, system: System, eps: float, sources: list[Tensor]) -> Reduced:
+def reduce(manifold: Manifold, system: System, eps: float) -> Reduced:
     if manifold.flat:
-        return _reduce_flat(manifold, system, eps, sources)
+        return _reduce_flat(manifold, system, eps)
     if isinstance(manifold, Sphere):
-        return _reduce_sphere(manifold, system, eps, sources)
+        return _reduce_sphere(manifold, system, eps)
     raise ValueError(f"A_eq and equal bounds work on flat spaces and spheres, not {manifold}. Use gw.LevelSet.")
 
 
@@ -40,13 +41,13 @@ def has_uneven_units(system: System) -> bool:
     return bool(enclosed.all() and units.max() > UNEVEN * units.min())
 
 
-def _reduce_flat(manifold: Manifold, system: System, eps: float, sources: list[Tensor]) -> Reduced:
-    origin, axes, live = presolve.affine_hull(system, eps)
+def _reduce_flat(manifold: Manifold, system: System, eps: float) -> Reduced:
+    origin, axes, live, tight = presolve.affine_hull(system, eps)
     if not axes.shape[1]:
         raise ValueError(f"The constraints leave a single point, x = {origin}. Remove an equality, or loosen a bound.")
     A, b = system.A[live], system.b[live]
     near = b < presolve.NO_BOUND * abs(A).sum(1)
-    near |= bool((b < -presolve.NO_BOUND * abs(A).sum(1)).any())
+    near |= bool((b < -presolve.NO_BOUND * abs(A).sum(1)).any())  # the body itself is that far off
     ellipsoid = rounding.inscribed_ellipsoid((A @ axes)[near], (b - A @ origin)[near])
     if ellipsoid is None:
         axes = numpy.linalg.qr(axes)[0] * axes.any(1, keepdims=True)
@@ -56,11 +57,12 @@ def _reduce_flat(manifold: Manifold, system: System, eps: float, sources: list[T
         A, b = A[needed], b[needed]
         mean, root = rounding.moments(*_unit_rows(A @ axes, b - A @ origin))
         origin, axes = origin + axes @ mean, axes @ root
-    section = Section(manifold, Euclidean(axes.shape[1]), torch.from_numpy(origin), torch.from_numpy(axes), sources)
-    return Reduced(section, live, _unit_rows(A @ axes, b - A @ origin), manifold.unflatten(torch.from_numpy(origin)))
+    section = Section(manifold, Euclidean(axes.shape[1]), torch.from_numpy(origin), torch.from_numpy(axes))
+    center = manifold.unflatten(torch.from_numpy(origin))
+    return Reduced(section, live, tight, _unit_rows(A @ axes, b - A @ origin), center)
 
 
-def _reduce_sphere(manifold: Manifold, system: System, eps: float, sources: list[Tensor]) -> Reduced:
+def _reduce_sphere(manifold: Manifold, system: System, eps: float) -> Reduced:
     E, d = _unit_rows(system.E.toarray(), system.d)
     tolerance = max(presolve.DEPENDENT, presolve.DATA_ROUNDINGS * eps)
     spanning, null = presolve.independent_rows(E, tolerance)
@@ -75,8 +77,9 @@ def _reduce_sphere(manifold: Manifold, system: System, eps: float, sources: list
     live = numpy.linalg.norm(normals, axis=1) > tolerance * lengths
     if (offsets < -tolerance * lengths)[~live].any():
         raise ValueError(presolve.INFEASIBLE)
-    section = Section(manifold, Sphere(null.shape[1]), torch.from_numpy(origin), torch.from_numpy(axes), sources)
-    return Reduced(section, live, None if offsets[live].any() else _unit_rows(normals[live], offsets[live]), None)
+    section = Section(manifold, Sphere(null.shape[1]), torch.from_numpy(origin), torch.from_numpy(axes))
+    walls = None if offsets[live].any() else _unit_rows(normals[live], offsets[live])
+    return Reduced(section, live, ~live & (offsets < tolerance * lengths), walls, None)
 
 
 def _unit_rows(A: Array, b: Array) -> tuple[Array, Array]:

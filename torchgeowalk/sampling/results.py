@@ -124,7 +124,7 @@ class Samples(Result):
         means, chunk = [], max(1, _CHUNK // points[:, 0].numel())
         for first in range(0, points.shape[1], chunk):
             walkers = slice(first, first + chunk)
-            values = statistic(points[:, walkers].to(device))
+            values = gradients.f(points[:, walkers].to(device))
             rarity.add(values)
             wide = torch.complex128 if values.is_complex() else torch.float64
             means.append(gradients.weigh(values, walkers).mean(2, dtype=wide))
