@@ -9,6 +9,7 @@ from torch import Tensor
 from torchgeowalk.gradients.trace import Trace, traced
 from torchgeowalk.manifolds import Manifold
 from torchgeowalk.regions import Region
+from torchgeowalk.regions.base import parts
 from torchgeowalk.target import Target
 
 FIXED_MANIFOLD = (
@@ -63,11 +64,6 @@ def live(target: Target, region: Region | None) -> Target:
     if region is None or function is None or not region.slides:
         return target.but(region=region)
     return target.but(region=region, function=lambda x: function(region.slide(x)))
-
-
-def parts(region: Region | None) -> list[Region]:
-    """The regions of which this one is the intersection."""
-    return [] if region is None else getattr(region, "parts", [region])
 
 
 def zeroed(surrogate: Tensor) -> Tensor:

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 
 from torchgeowalk.functions import Function
-from torchgeowalk.gradients.attach import first_order, parts
+from torchgeowalk.gradients.attach import first_order
 from torchgeowalk.gradients.lines import Lines
 from torchgeowalk.gradients.trace import DETACHING, TO_PYTHON, Trace
 from torchgeowalk.regions import Region
+from torchgeowalk.regions.base import parts
 
 # Times along a line, which ends at 1.
 _TOLERANCE = 2**-15  # of an exit

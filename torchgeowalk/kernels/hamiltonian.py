@@ -23,6 +23,7 @@ JITTER, SHORT_STEP_ODDS = 0.2, 25  # steps vary by this share, and one in so man
 WIDE_ODDS = 1.4  # in their place, where stiffness varies: most steps are then of any length up to the longest
 LEAST_VARIANCE = 0.25  # of a velocity: the matched kinetic energy is for steps short of divergence
 DIVERGENT_RISE, LOST_RISE = 500, 1000  # in nats: of a trajectory that counts as divergent, and of one that is halted
+POLE_STEP, POLE_ACCEPTANCE = 0.3, 0.5  # between walls, a step is shorter than this only to keep such a share of the aim
 HALTED = 1e-20  # a step size that moves nothing, yet can be divided by
 
 
@@ -41,6 +42,8 @@ class _Trajectory(NamedTuple):
     #: Whether it was lost and has been sent back to its start, and whether that was for diverging.
     returned: Tensor
     diverged: Tensor
+    #: Between walls, where a density may have a pole: the size at which forces are cut.
+    strongest: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,9 @@ class Hamiltonian(Kernel):
     def tune(self, target: Target, tuning: Tuning, info: Info) -> Tuning:
         """``stable_step`` is the step that acceptance allows, and ``longest`` the one that the path's length does."""
         step: Tensor = super().tune(target, tuning, info)["step"]
+        if tuning["table"]:  # passing a pole costs as much energy at any step size, so short steps only go less far
+            lenient = super().tune(target, tuning, Info(info.acceptance / POLE_ACCEPTANCE))["step"]
+            step = step.maximum(lenient.clamp_max(POLE_STEP))
         return {**tuning, "stable_step": step, "step": torch.minimum(step, tuning.get("longest", step))}
 
     def variants(self, tuning: Tuning) -> list[Tuning]:
@@ -115,7 +121,8 @@ class Hamiltonian(Kernel):
     def step(self, target: Target, state: State, tuning: Tuning, noise: Noise, jit: Jit = eager) -> tuple[State, Info]:
         z, uniform, jitter = noise
         odds = WIDE_ODDS if tuning.get("wide") else SHORT_STEP_ODDS
-        trajectory = jit(_begin)(target, state, tuning["step"], tuning.get("curvature", 0.0), z, jitter, odds)
+        step, curvature, walled = tuning["step"], tuning.get("curvature", 0.0), bool(tuning["table"])
+        trajectory = jit(_begin)(target, state, step, curvature, z, jitter, odds, walled)
         for _ in range(tuning["num_steps"]):
             if tuning["table"]:
                 trajectory = _billiard_leapfrog(target, state, trajectory, tuning["table"], jit)
@@ -139,21 +146,27 @@ def _curvature(target: Target, state: State) -> Tensor:
     return squares / target.manifold.dim
 
 
-def _kick(target: Target, state: State, velocity: Tensor, time: Tensor) -> Tensor:
+def _kick(target: Target, state: State, velocity: Tensor, time: Tensor, strongest: Tensor | None) -> Tensor:
+    """Any force that depends only on the position keeps the law. One that is cut lets a walker leave a pole."""
     assert state.force is not None
-    return velocity - spread_over(time, velocity) * target.motion.sharp(state.force)
+    push = target.motion.sharp(state.force)
+    if strongest is not None:
+        strength = target.motion.pair(state.position, state.force, push).sqrt()
+        time = torch.where(strength > strongest, time * strongest / strength, time)
+    return velocity - spread_over(time, velocity) * push
 
 
 def _begin(
-    target: Target, state: State, step: Tensor, curvature: Any, z: Tensor, jitter: Tensor, odds: float
+    target: Target, state: State, step: Tensor, curvature: Any, z: Tensor, jitter: Tensor, odds: float, walled: bool
 ) -> _Trajectory:
     time = step * torch.minimum(1 - JITTER + 2 * JITTER * jitter, odds * jitter)
     variance = (1 - curvature / 4 * time * time).clamp_min(LEAST_VARIANCE)
     velocity = target.motion.velocity(state.position, z)
     kinetic = target.motion.kinetic(state.position, velocity)
-    velocity = _kick(target, state, velocity * spread_over(variance.sqrt(), velocity), time / 2)
+    strongest = 1 / step + 2 * (target.manifold.dim * curvature) ** 0.5 if walled else None
+    velocity = _kick(target, state, velocity * spread_over(variance.sqrt(), velocity), time / 2, strongest)
     none = torch.zeros_like(time, dtype=torch.bool)
-    return _Trajectory(state, velocity, kinetic, time, torch.zeros_like(time), variance, none, none.clone())
+    return _Trajectory(state, velocity, kinetic, time, torch.zeros_like(time), variance, none, none.clone(), strongest)
 
 
 def _leapfrog(target: Target, start: State, trajectory: _Trajectory) -> _Trajectory:
@@ -204,14 +217,16 @@ def _evaluate_and_kick(
     lost = ~(target.rise(start, state) < LOST_RISE)
     time = torch.where(lost | (state.energy == -math.inf), HALTED, trajectory.time)
     log_ratio = torch.where(lost, -math.inf, trajectory.log_ratio + log_jacobian)
-    return trajectory._replace(state=state, velocity=_kick(target, state, v, time), log_ratio=log_ratio, time=time)
+    velocity = _kick(target, state, v, time, trajectory.strongest)
+    return trajectory._replace(state=state, velocity=velocity, log_ratio=log_ratio, time=time)
 
 
 def _accept_or_reject(
     target: Target, start: State, trajectory: _Trajectory, uniform: Tensor
 ) -> tuple[State, Tensor, Tensor]:
     end = trajectory.state
-    velocity = _kick(target, end, trajectory.velocity, -trajectory.time / 2)  # the last kick should have been a half
+    # The last kick should have been a half.
+    velocity = _kick(target, end, trajectory.velocity, -trajectory.time / 2, trajectory.strongest)
     rise = target.rise(start, end)
     log_ratio = trajectory.log_ratio - target.motion.kinetic(end.position, velocity) / trajectory.variance - rise
     log_ratio = torch.where(end.energy == -math.inf, math.inf, log_ratio)

@@ -35,8 +35,8 @@ class Section(Isometric):
     """The points ``origin + axes @ y`` of ``ambient``, for ``y`` in ``base``. It is where a ``Polytope`` lies.
 
     Its volume is the one that ``ambient`` induces. Its distances are those of ``y``, scaled to give that volume, so a
-    step that is isotropic here follows the ``axes``. Its ``sources`` are tensors that it depends on in a way that has no
-    derivative here.
+    step that is isotropic here follows the ``axes``. Its ``sources`` are tensors that it depends on in a way that has
+    no derivative here.
     """
 
     coordinates: _Affine

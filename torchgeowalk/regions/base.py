@@ -186,3 +186,8 @@ class Intersection(Region):
 
     def propose(self, random: Randomness, *size: int) -> tuple[Tensor, Tensor] | None:
         return next((drawn for part in self.sections or self.parts if (drawn := part.propose(random, *size))), None)
+
+
+def parts(region: Region | None) -> list[Region]:
+    """The regions of which this one is the intersection."""
+    return [] if region is None else getattr(region, "parts", [region])

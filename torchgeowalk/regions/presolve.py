@@ -148,7 +148,7 @@ def affine_hull(system: System, eps: float) -> Hull:
     if far.any():
         hull = affine_hull(without_far_walls(system), eps)
         if (system.A[far] @ hull.origin < system.b[far]).all():
-            walls, tight = far.copy(), numpy.zeros_like(far)
+            walls, tight = far & (system.A @ hull.basis).any(1), numpy.zeros_like(far)
             walls[~far], tight[~far] = hull.walls, hull.tight
             return hull._replace(walls=walls, tight=tight)
     (A, b, all_rows, all_values), units = _scaled(system)

@@ -13,7 +13,6 @@ CENTRED = 0.25  # a Newton decrement below 1 proves that the barrier has a minim
 REWEIGHTINGS = 12  # after which the ellipsoid's axes change by a few percent
 EVEN_WEIGHT = 0.05  # of the walls' mean weight is kept by each, so that the centre stays off them all
 TO_THE_WALL = 0.9  # the most of the way that a step goes
-PARALLEL_DIGITS = 6  # in which the unit normals of parallel walls agree
 HALVINGS = 20  # of a step, among which the best is taken
 MOST_SWEEPS, DAMPING, SETTLED = 200, 0.5, 0.01  # of expectation propagation, and the change in deviations that ends it
 LEAST_CAVITY = 1e-4  # the share of a direction's precision that the other walls are taken to supply, at the least
@@ -46,19 +45,16 @@ def inscribed_ellipsoid(A: Array, b: Array) -> tuple[Array, Array] | None:
         times = min(m, TO_THE_WALL / max(closing.max(), 1 / m)) * 0.5 ** numpy.arange(HALVINGS)
         center = center + times[(numpy.log1p(-numpy.outer(times, closing)) @ weights).argmax()] * direction
         if reweightings or pull @ pull < CENTRED**2:
-            weights = (q * q).sum(1) + EVEN_WEIGHT * k / m
+            scores = (q * q).sum(1) + EVEN_WEIGHT * k / m
+            weights = (weights + scores) / 2 if reweightings else scores  # undamped, the centre would swing
             reweightings += 1
     return None
 
 
-def needed_walls(normals: Array, offsets: Array) -> Array:
-    """The indices of the unit ``normals`` that are neither behind a parallel one nor beyond the reach of John's bound.
-
-    A body lies within its dimension times that ellipsoid. Twice that leaves room for an inexact one.
-    """
+def needed_walls(normals: Array, offsets: Array, digits: int) -> Array:
+    """The indices of the unit ``normals`` that are not behind one that agrees with them to so many digits."""
     order = numpy.argsort(offsets)
-    order = order[offsets[order] < 2 * normals.shape[1] * max(offsets.min(), 1)]
-    first = numpy.unique(normals[order].round(PARALLEL_DIGITS) + 0, axis=0, return_index=True)[1]
+    first = numpy.unique(normals[order].round(digits) + 0, axis=0, return_index=True)[1]
     return numpy.sort(order[first])
 
 
@@ -94,4 +90,5 @@ def _truncated(means: Array, deviations: Array, limits: Array) -> tuple[Array, A
     """The means and variances of normal laws that are cut off above ``limits``."""
     z = numpy.maximum((limits - means) / deviations, -FARTHEST)
     hazard = math.sqrt(2 / math.pi) / scipy.special.erfcx(-z / math.sqrt(2))
-    return limits - deviations * (z + hazard), deviations**2 * (1 - hazard * (z + hazard))
+    cut_means = numpy.where(z > 0, means - deviations * hazard, limits - deviations * (z + hazard))
+    return cut_means, deviations**2 * (1 - hazard * (z + hazard))

@@ -12,6 +12,7 @@ from torchgeowalk.manifolds.affine import Section
 from torchgeowalk.regions import presolve, rounding
 from torchgeowalk.regions.presolve import Array, System
 
+RAW_DIGITS, ROUND_DIGITS = 11, 6  # in which parallel walls' normals agree, before the body is rounded and after
 UNEVEN = 1e6  # the ratio of a body's units beyond which walkers cannot learn its shape by themselves
 
 
@@ -48,14 +49,17 @@ def _reduce_flat(manifold: Manifold, system: System, eps: float) -> Reduced:
     A, b = system.A[live], system.b[live]
     near = b < presolve.NO_BOUND * abs(A).sum(1)
     near |= bool((b < -presolve.NO_BOUND * abs(A).sum(1)).any())  # the body itself is that far off
-    ellipsoid = rounding.inscribed_ellipsoid((A @ axes)[near], (b - A @ origin)[near])
+    normals, offsets = _unit_rows((A @ axes)[near], (b - A @ origin)[near])
+    needed = rounding.needed_walls(normals, offsets, RAW_DIGITS)
+    ellipsoid = rounding.inscribed_ellipsoid(normals[needed], offsets[needed])
     if ellipsoid is None:
         axes = numpy.linalg.qr(axes)[0] * axes.any(1, keepdims=True)
     else:
         origin, axes = origin + axes @ ellipsoid[0], axes @ ellipsoid[1]
-        needed = rounding.needed_walls(*_unit_rows(A @ axes, b - A @ origin))
-        A, b = A[needed], b[needed]
-        mean, root = rounding.moments(*_unit_rows(A @ axes, b - A @ origin))
+        normals, offsets = _unit_rows(A[near] @ axes, b[near] - A[near] @ origin)
+        needed = rounding.needed_walls(normals, offsets, ROUND_DIGITS)
+        A, b = A[near][needed], b[near][needed]
+        mean, root = rounding.moments(normals[needed], offsets[needed])
         origin, axes = origin + axes @ mean, axes @ root
     section = Section(manifold, Euclidean(axes.shape[1]), torch.from_numpy(origin), torch.from_numpy(axes))
     center = manifold.unflatten(torch.from_numpy(origin))

@@ -71,7 +71,7 @@ def _survey(population: Population) -> tuple[Population, Tensor, dict[int, float
     target, state = population.target, population.state
     if target.batch or state.force is None or target.function is None or not isinstance(target.motion, Preconditioned):
         return None
-    if sum(unbounded := target.motion.parametrization.unbounded) < 2:
+    if sum(unbounded := target.motion.parametrization.unbounded) < 2 or population.has_poles:
         return None
     axes, members = torch.tensor(unbounded, device=state.energy.device).nonzero()[:, 0], _in_main_mode(population)
     return members, axes, _tapers(members, axes, max(LEAST_TAPER, CHANCE_TAPER / math.sqrt(members.walkers)))

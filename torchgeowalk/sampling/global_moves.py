@@ -37,7 +37,7 @@ def add_global_moves(
     mixed, even = add_blind_moves(context, population, mixed)
     if not mixed:
         add_surface_jumps(context, population)
-    if not can_search(target):
+    if not can_search(target) or population.has_poles:
         return population, [], None
     if target.batch:
         return population, verdict.doubts((lost_modes(context, population, hot, init), _LOST)), None

@@ -14,6 +14,7 @@ from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling.funnels import add_funnel_moves, deep_funnels
 from torchgeowalk.sampling.global_moves import add_blind_moves, add_global_moves
 from torchgeowalk.sampling.located import locate, starved_modes, unfinished
+from torchgeowalk.sampling.poles import add_wall_scaling
 from torchgeowalk.sampling.reference import wider_reference
 from torchgeowalk.sampling.tails import flat_direction, improper
 from torchgeowalk.smc import ISLANDS, Population, paths
@@ -164,6 +165,7 @@ class WarmingUp:
         self.doubts = imprecision(context, population) + flat_direction(context, population)
         if not self.doubts or self.target.batch:  # the other problems of a batch go on regardless
             select_parametrization(context, population)
+            self.doubts = self.doubts + add_wall_scaling(context, population)
             add_funnel_moves(context, population)
             self.mixed = burn_in(context, population, 2 if population.weighted else LONG_BURN_IN)
             if not (population.weighted or self.doubts):  # the walkers may since have gone where precision is worse

@@ -11,6 +11,7 @@ from torchgeowalk.kernels import GeodesicWalk, Kernel
 from torchgeowalk.manifolds.equations import scattered
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions import Ball
+from torchgeowalk.regions.base import parts
 from torchgeowalk.regions.presolve import deepest_point
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.smc.adaptation import burn_in
@@ -39,7 +40,7 @@ def hot_target(target: Target, init: Tensor | None) -> Target:
     """The target at infinite temperature, with a reference law if the uniform one is not at hand."""
     manifold, region = target.manifold, target.region
     target = target.plain().but(beta=torch.full_like(target.beta, HOT))
-    in_ball = any(isinstance(part, Ball) for part in getattr(region, "parts", [region]))
+    in_ball = any(isinstance(part, Ball) for part in getattr(region, "sections", None) or parts(region))
     if manifold.log_volume not in (None, math.inf) or in_ball:
         return target
     seeds = _seeds(target) if init is None else init

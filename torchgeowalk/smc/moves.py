@@ -131,7 +131,7 @@ def move(context: Context, population: Population, steps: int, tune: bool = Fals
             last_global = taken
             for global_move in population.global_moves:
                 if taken == steps or not global_move.suffices_once:
-                    context.count(points)
+                    context.count(global_move.cost({}) * points)
                     noise = global_move.noise(target, {}, random, 1, *size)
                     population.state = jit(_steps)(global_move, target, population.state, {}, noise)[0]
     return Info(accepted / max(taken, 1), divergent)

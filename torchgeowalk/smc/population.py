@@ -9,6 +9,7 @@ from torch import Tensor
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.kernels.base import Tuning
 from torchgeowalk.kernels.global_moves import FunnelScaling, RadialScaling
+from torchgeowalk.kernels.wall_scaling import WallScaling
 from torchgeowalk.target import State, Target
 
 #: Enough for honest error bars by Student's t.
@@ -38,6 +39,11 @@ class Population:
     def has_heavy_tails(self) -> bool:
         """If so, variances may be infinite, and say nothing of mixing."""
         return any(isinstance(move, RadialScaling) for move in self.global_moves)
+
+    @property
+    def has_poles(self) -> bool:
+        """If so, the walls and their corners would pass for funnels and modes."""
+        return any(isinstance(move, WallScaling) for move in self.global_moves)
 
     @property
     def has_funnel(self) -> bool:

@@ -6,6 +6,7 @@ from torchgeowalk.kernels import GeodesicWalk, Hamiltonian, Kernel
 from torchgeowalk.kernels.global_moves import Flip, FunnelScaling, MixtureProposal, RadialScaling, UniformProposal
 from torchgeowalk.kernels.surface_jump import SurfaceJump
 from torchgeowalk.kernels.walk import AxisWalk
+from torchgeowalk.kernels.wall_scaling import WallScaling
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.smc.population import Population
 from torchgeowalk.target import FittedReference, Geodesics, Mixture, Motion, Preconditioned, Reference, State, Target
@@ -20,6 +21,7 @@ GLOBAL_MOVES: dict[str, Any] = {
     "mixture": MixtureProposal,
     "radial": RadialScaling,
     "funnel": FunnelScaling,
+    "wall": WallScaling,
     "surface": SurfaceJump,
 }
 _NAMES = {kind: name for name, kind in (KERNELS | GLOBAL_MOVES).items()}
