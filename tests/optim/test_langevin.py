@@ -212,3 +212,22 @@ def test_misuse_is_explained():
         Langevin(model.parameters(), momentum=1)
     with pytest.raises(ValueError, match="a start"):
         Langevin(model.parameters(), schedule=gw.schedules.GoyalShetty(0.1, 0.1))
+
+
+@pytest.mark.parametrize(
+    ("region", "start", "least"),
+    [
+        (lambda: gw.Polytope(gw.Euclidean(3), lower=0, upper=1), [0.2, 0.2, 0.2], [0.6, 0, 0]),
+        (lambda: gw.Polytope(gw.Sphere(3), lower=[None, 0, 0]), [0.0, 0.6, 0.8], [1, 0, 0]),
+        (lambda: gw.Ball(gw.Euclidean(3), [0.6, 0, 0], 0.5), [0.9, 0.1, 0.1], [0.6, -(0.05**0.5), -(0.2**0.5)]),
+    ],
+)
+def test_it_slides_along_walls_and_corners(region, start, least):
+    x, region = torch.nn.Parameter(torch.tensor(start)), region()
+    optimizer = gw.optim.AnnealedLangevin([{"params": [x], "region": region}], lr=0.03, heat=0)
+    for _ in range(500):
+        optimizer.zero_grad()
+        (x - torch.tensor([0.6, -1, -2])).square().sum().backward()
+        optimizer.step()
+        assert region.contains(x)
+    assert x.tolist() == pytest.approx(least, abs=0.005)

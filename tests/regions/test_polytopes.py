@@ -129,7 +129,7 @@ def test_sections_of_a_sphere(height, lower, area):
     assert agrees(gw.log_volume(body, seed=0), math.log(area))
 
 
-@pytest.mark.parametrize("alpha", [0.7, 3.0])
+@pytest.mark.parametrize("alpha", [0.5, 3.0])
 @pytest.mark.parametrize("dtype", [torch.float32, F64])
 def test_a_density_is_never_called_outside(alpha, dtype):
     def log_prob(x):
@@ -139,6 +139,29 @@ def test_a_density_is_never_called_outside(alpha, dtype):
     draws = gw.sample(simplex(4), log_prob, dtype=dtype, seed=0)
     truth = torch.tensor(alpha).digamma() - torch.tensor(4 * alpha).digamma()
     assert agrees(draws.mean(lambda x: x.log().mean(-1)), truth)
+
+
+def test_poles_on_a_box_and_an_orthant():
+    body = gw.Polytope(gw.Euclidean(4), lower=0, upper=[1, 1, None, None])
+
+    def log_prob(x):
+        return -0.5 * (x.log().sum(-1) + (1 - x[:, :2]).log().sum(-1)) - x[:, 2:].sum(-1)
+
+    size = gw.log_normalizer(body, log_prob, dtype=F64, seed=0)
+    draws = gw.sample(body, log_prob, init=size, seed=0)
+    assert agrees(size, 3 * math.log(math.pi))
+    assert agrees(draws.mean(torch.log), [-math.log(4)] * 2 + [torch.tensor(0.5).digamma()] * 2)
+
+
+def test_a_pole_too_deep_for_the_precision_is_not_converged():
+    with pytest.warns(gw.ConvergenceWarning, match="pole of order 0.8"):
+        gw.sample(simplex(3), lambda x: -0.8 * x.log().sum(-1), seed=0)
+
+
+def test_a_warm_start_follows_the_hull():
+    draws = gw.sample(simplex(3), seed=0)
+    moved = gw.sample(simplex(3, 1.1), init=draws, seed=1)
+    assert (moved.points.sum(-1) - 1.1).abs().max() < 1e-5 and agrees(moved.mean(torch.square), 1.21 / 6)
 
 
 def test_an_intersection():

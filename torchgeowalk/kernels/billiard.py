@@ -43,7 +43,7 @@ def has_walls(target: Target) -> bool:
 def billiard_table(target: Target, q: Tensor, step: Tensor, num_steps: int) -> Table | None:
     """With the walls that walkers like ``q`` meet, and room for the bounces that they make in a step."""
     motion = target.motion
-    walls = target.region and target.region.walls()
+    walls = None if target.region is None else target.region.walls()
     assert walls is not None and isinstance(motion, Preconditioned)
     normals, offsets = walls
     pushes = motion.sharp(normals.expand(target.problems, 1, -1, -1)).squeeze(1)

@@ -1,5 +1,6 @@
 """A move for densities with a pole at a polytope's wall, such as Dirichlet's with a parameter below 1."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -40,8 +41,8 @@ class WallScaling(Kernel):
     def step(self, target: Target, state: State, tuning: Tuning, noise: Noise, jit: Jit = eager) -> tuple[State, Info]:
         sloped, state = state.force is not None, state._replace(force=None)
         for log, pick, uniform in zip(*(part.unbind(-1) for part in noise), strict=True):
-            direction = self.directions[pick]
-            paces = direction @ self.normals.mT / (self.offsets - state.position @ self.normals.mT)
+            direction, gaps = self.directions[pick], self.offsets - state.position @ self.normals.mT
+            paces = torch.where(gaps > 0, direction @ self.normals.mT / gaps, math.nan)  # which is rejected
             ahead, behind = paces.amax(-1).clamp_min(0), -paces.amin(-1).clamp_max(0)  # 0 if there is no wall
             scale = behind + log.exp() * ahead
             q = state.position + (log.expm1() / scale).unsqueeze(-1) * direction

@@ -62,5 +62,10 @@ class Section(Isometric):
         """The user's own coordinates, in their deviations. Ours are mixtures, in which a slow one would be diluted."""
         return ((self.flatten(x) - self.coordinates.origin.like(x)) / self.sizes.like(x))[..., self.varying]
 
+    def blur(self, x: Tensor) -> Tensor:
+        """For each coordinate, a bound on its rounding error as a sum over the axes, whatever the order of that."""
+        reach = self.features(x).square().mean(-1, keepdim=True).sqrt() * math.sqrt(self.dim)
+        return 2 * torch.finfo(x.dtype).eps * (self.coordinates.origin.like(x).abs() + reach * self.sizes.like(x))
+
     def magnitude(self, x: Tensor) -> Tensor:
         return self.scale * (self.flatten(x).abs() @ self.coordinates.inverse.like(x).abs()).amax(-1)

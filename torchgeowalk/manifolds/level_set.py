@@ -207,5 +207,5 @@ class Flat(Section):
         origin = (values @ left[:, :rank] / singular[:rank]) @ right[:rank]
         if not (rows @ origin - values).norm() <= torch.finfo(A.dtype).eps ** equations.DEPENDENT * values.norm():
             raise ValueError("No point with constraint(x) = 0 exists: the linear equations contradict each other.")
-        super().__init__(Euclidean(surface.size), Euclidean(surface.dim), origin, right[rank:].mT, surface.learnable())
-        self.label, self.function = repr(surface), surface.function
+        super().__init__(Euclidean(surface.size), Euclidean(surface.dim), origin, right[rank:].mT)
+        self.label, self.function, self.sources = repr(surface), surface.function, tuple(surface.learnable())

@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import _compat
-from torchgeowalk.kernels.reflection import reflect
-from torchgeowalk.manifolds.momentum import GeodesicMomentum, Momentum
-from torchgeowalk.regions import Region
-from torchgeowalk.target import Geodesics, Target
+from torchgeowalk.manifolds.momentum import Momentum
 
 
 class Rates(NamedTuple):
@@ -166,20 +163,3 @@ def _decayed(batch: Batch, rates: Rates, x: Tensor) -> Tensor:
 def largest_in_point(momentum: Momentum, values: Tensor) -> Tensor:
     axes = tuple(range(-momentum.manifold.ndim, 0))
     return values.amax(axes, keepdim=True) if axes else values
-
-
-class ReflectedMomentum(GeodesicMomentum):
-    """Steps that would leave the region are reflected, which is right only if all directions share one scale."""
-
-    def __init__(self, region: Region) -> None:
-        super().__init__(region.manifold.current())
-        self.region, self.key = region, id(region)
-
-    def square(self, x: Tensor, v: Tensor) -> Tensor:
-        return self.manifold.per_point(self.manifold.inner(x, v).clamp_min(0))
-
-    def flow(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        one = x.real.new_ones(())
-        region = self.region.prepared(one.dtype, one.device, None)
-        target = Target(self.manifold, region, None, False, None, Geodesics(self.manifold), one)
-        return reflect(target, x, v, one)[:2]

@@ -229,7 +229,11 @@ class Polytope(Region):
         """A sum's rounding error grows as the root of its number of terms, in our order of them and in the user's."""
         flat, levels = self.manifold.flatten(x), self.levels(x)
         margins = torch.finfo(flat.dtype).eps * (flat.abs() @ self.blurs.to(flat).mT)
-        return (levels + torch.nn.functional.pad(margins, (0, len(self.limits)))).amax(-1) < 0
+        if self.reduced is not None:
+            blur = self.reduced.manifold.blur(x)
+            margins = margins + blur @ self.A.to(flat).abs().mT / self.lengths.to(flat)
+            margins = torch.cat([margins, blur.index_select(-1, self.columns.to(flat.device))], -1)
+        return (levels + margins).amax(-1) < 0
 
     def hints(self) -> list[Tensor]:
         center = None if self.reduced is None else self.reduced.center

@@ -42,7 +42,8 @@ def add_wall_scaling(context: Context, population: Population) -> list[verdict.D
         f"The density has a pole of order {orders.max():.2f} at a wall, so some of its mass is nearer to the wall than "
         f"{q.dtype} can tell. Use dtype=torch.float64, or gw.Constrained for a simplex or for bounds."
     )
-    return verdict.doubts((torch.finfo(q.dtype).eps ** (1 - orders.max()) > MOST_UNSEEN, message))
+    rounding = torch.finfo(q.dtype).eps * math.sqrt(q.shape[-1])
+    return verdict.doubts((rounding ** (1 - orders.max()) > MOST_UNSEEN, message))
 
 
 def _edges(context: Context, normals: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchgeowalk import smc
 from torchgeowalk.kernels.global_moves import Flip, FunnelScaling, MixtureProposal, RadialScaling
+from torchgeowalk.kernels.wall_scaling import WallScaling
 from torchgeowalk.manifolds import linalg
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.runtime.context import Context
@@ -102,7 +103,8 @@ class FittedEnd:
         state = state._replace(energy=torch.where(counts, state.energy, math.inf))
         population = smc.adopt(target, kernel, state)
         centers, moves = target.reference.mixture.centers, self.pilot.global_moves if self.pilot else ()
-        population.global_moves = tuple(move for move in moves if isinstance(move, RadialScaling | FunnelScaling))
+        scalings = RadialScaling, FunnelScaling, WallScaling
+        population.global_moves = tuple(move for move in moves if isinstance(move, scalings))
         if self.pilot is not None and self.pilot.centers is None and Flip() not in moves:
             return population
         return replace(population, centers=centers if centers.shape[1] > 1 and not target.batch else None)
