@@ -10,7 +10,18 @@ import torch
 
 from benchmarks.harness import Options
 
-TOPICS = ["walk", "manifolds", "sampling", "volume", "distributions", "minimising", "optimizers", "long_runs", "sweep"]
+TOPICS = [
+    "walk",
+    "manifolds",
+    "sampling",
+    "polytopes",
+    "volume",
+    "distributions",
+    "minimising",
+    "optimizers",
+    "long_runs",
+    "sweep",
+]
 #: These pass ``device=`` as a user would. The others run with the device as torch's default.
 NAME_THEIR_DEVICE = ["walk", "sampling", "sweep"]
 
