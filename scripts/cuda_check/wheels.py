@@ -9,11 +9,11 @@ from pathlib import Path
 #: These come with all that they need. None of them needs torch.
 PACKAGES = [
     *("psutil", "scipy", "tensorboard", "tqdm"),
-    *("cma", "matplotlib", "pillow", "scikit-learn", "transformers"),
-    *("arviz", "arviz-stats", "hypothesis", "pymanopt", "pytest", "tensorboardX"),
+    *("cma", "cobra", "matplotlib", "pillow", "scikit-learn", "transformers"),
+    *("arviz", "arviz-stats", "hypothesis", "mpmath", "pymanopt", "pytest", "tensorboardX"),
 ]
 #: These come alone, or they would bring torch and JAX.
-ALONE = ["geoopt", "blackjax"]
+ALONE = ["geoopt", "blackjax", "pyro-ppl", "pyro-api", "opt-einsum"]
 #: pip matches each platform tag exactly.
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(5, 36))]
 

@@ -19,13 +19,14 @@ from torchgeowalk.sampling.warm_start import warm_start
 from torchgeowalk.sampling.warm_up import WarmingUp, WarmUp, imprecision
 from torchgeowalk.smc import ISLANDS
 from torchgeowalk.smc.adaptation import patience
-from torchgeowalk.smc.initialization import any_points
+from torchgeowalk.smc.initialization import COVARIANCE_WALKERS, any_points
 from torchgeowalk.target import Target
 from torchgeowalk.verdict import OUT_OF_TIME
 
 DEFAULT_ESS, BATCH_ESS = 4000, 400  # means to 1.6% of a deviation; and the least for each problem of a large batch
 WALKERS = 512, 1024, 8192  # enough to weigh modes, to fill the vector units, and the most that still gains
 SAMPLES_PER_WALKER = 64  # beyond which a long run repays the warm-up of more walkers
+CONVEX_SAMPLES = 4  # that each walker gives of the uniform law on a convex body, in the fewest draws
 CACHED_NUMBERS = 2**18  # in a population that stays in the processor's cache
 # Numbers that take as long to compute as the overhead of a step and of one call to torch, and that fill an accelerator.
 STEP_NUMBERS, OPERATION_NUMBERS, DEVICE_STEP_NUMBERS = 2**20, 2**12, 2**28
@@ -93,6 +94,8 @@ def _default_walkers(target: Target, ess: float | None) -> int:
     least, usual, most = WALKERS
     size = target.manifold.size
     wanted = min(max(usual, (ess or 0) / SAMPLES_PER_WALKER), most)
+    if ess and target.function is None and target.region is not None and target.region.connected:
+        wanted = min(wanted, max(COVARIANCE_WALKERS, ess / CONVEX_SAMPLES))  # there are no modes to weigh
     fitting = min(max(least, CACHED_NUMBERS / size), max(FEWEST_WALKERS, 4 * size, BATCH_WALKERS / target.problems))
     # Warm-up costs as many steps however many walkers take them, so they need only outweigh a call's overhead.
     numbers, _, operations = target.footprint
