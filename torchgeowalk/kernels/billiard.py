@@ -20,7 +20,8 @@ BOUNCES, BOUNCES_PER_DIM = 32, 4  # the most in a step; a longer path fails, whi
 SPARE = 2.0  # times the mean count of bounces is allowed for, as that differs between places and speeds
 MOST_ENTRIES = 2**27  # in the table of rebounds
 REACH = 6.0  # deviations: a wall that no walker is so near to is left to the Metropolis filter
-STILL_MOVING = 0.7  # the share of paths at which those that have ended are set aside
+# The share of paths still moving at which the rest are set aside: eagerly, and when that means leaving compiled code.
+STILL_MOVING, STRAGGLERS = 0.6, 0.15
 
 
 class Table(TypedDict):
@@ -87,7 +88,8 @@ def _first_wall(paces: Tensor) -> Tensor:
 def _bounces(rebounds: Tensor, first: Tensor, gaps: Tensor, rates: Tensor, left: Tensor) -> tuple[Tensor, ...]:
     """Several times, move to the next wall and reflect, or for the time that is left. Each path has a row.
 
-    ``first`` is where its problem's rebounds begin. Also returns each bounce's wall, its blow, and the time then left.
+    ``first`` is where its problem's rebounds begin. Also returns each bounce's wall, its blow, and that times the
+    time then left.
     """
     record = []
     for _ in range(GROUP):
@@ -99,8 +101,8 @@ def _bounces(rebounds: Tensor, first: Tensor, gaps: Tensor, rates: Tensor, left:
         gaps = torch.addcmul(gaps, rates, time, value=-1, out=paces).scatter_(1, wall, TINY)
         changes = rebounds.index_select(0, (first + wall)[:, 0])
         rates = torch.addcmul(rates, changes, blow, value=-1, out=changes)
-        record.append((wall, blow, left))
-    return gaps, rates, *(torch.cat(column, 1) for column in zip(*record, strict=True))
+        record.append((wall, blow, blow * left))
+    return gaps, rates, left, *(torch.cat(column, 1) for column in zip(*record, strict=True))
 
 
 @torch.no_grad()
@@ -115,12 +117,15 @@ def billiard(table: Table, q: Tensor, v: Tensor, time: Tensor, jit: Jit) -> tupl
     blows, shifts = gaps.new_zeros(2, count * walls)
     may_ask = q.is_cpu and not torch.compiler.is_compiling()
     for _ in range(table["bounces"] // GROUP):
-        gaps, rates, wall, blow, after = jit(_bounces)(rebounds, first, gaps, rates, left)
-        entries, left = (walls * paths + wall).flatten(), after[:, -1:].contiguous()
+        gaps, rates, left, wall, blow, shift = jit(_bounces)(rebounds, first, gaps, rates, left)
+        entries = wall.add(paths, alpha=walls).flatten()
         blows.index_add_(0, entries, blow.flatten())
-        shifts.index_add_(0, entries, (blow * after).flatten())
-        if may_ask and len(moving := left.nonzero()[:, 0]) < (STILL_MOVING * len(left) if jit is eager else 1):
-            gaps, rates, left, paths, first = (rows[moving] for rows in (gaps, rates, left, paths, first))
+        shifts.index_add_(0, entries, shift.flatten())
+        if may_ask and int(left.count_nonzero()) < (STILL_MOVING if jit is eager else STRAGGLERS) * len(left):
+            moving, jit = left.nonzero()[:, 0], eager
+            gaps, rates, left, paths, first = (
+                rows.index_select(0, moving) for rows in (gaps, rates, left, paths, first)
+            )
             if not len(moving):
                 break
     pushes = table["pushes"].view(len(q), walls, -1)
