@@ -81,3 +81,9 @@ def test_what_is_nearly_linear_is_not_flat(constraint):
 def test_contradictory_equations():
     with pytest.raises(ValueError, match="contradict"):
         gw.sample(gw.LevelSet(lambda x: x[:, :1] - x.new_tensor([1, 2]), 3), lambda x: -x.square().sum(-1))
+
+
+def test_a_step_that_leaves_the_domain_is_refused():
+    curve, x = gw.LevelSet(lambda x: x[:, 0].sqrt() - x[:, 1], 2), torch.ones(1, 2)
+    y, _, log_jacobian = curve.flow(x, torch.tensor([[-4.0, -2]]))
+    assert torch.equal(y, x) and log_jacobian == -math.inf

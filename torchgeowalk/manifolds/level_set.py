@@ -163,12 +163,14 @@ class LevelSet(Manifold):
 
     def project_along(self, normals: Normals, y: Tensor, home: Tensor) -> tuple[Tensor, Tensor]:
         """Newton's method with a fixed count: the point, and whether it has settled. ``home`` stands in for NaN."""
+        finite = torch.ones_like(y[..., :1], dtype=torch.bool)
         for _ in range(_NEWTON_STEPS):
             residual, jacobian = self.linearize(y, normals.rows)
             change = self._correction(normals.vectors, jacobian, residual)
             length = linalg.norm(change)
-            y = torch.where(length.isfinite(), y - change, home)
-        return y, length <= tolerance(home) + tolerance(y)
+            finite = finite & length.isfinite()
+            y = torch.where(finite, y - change, home)
+        return y, finite & (length <= tolerance(home) + tolerance(y))
 
     def leads_to(self, normals: Normals, start: Tensor, x: Tensor, home: Tensor) -> Tensor:
         """Whether the projection of ``start`` is ``x``, and not another solution or none."""

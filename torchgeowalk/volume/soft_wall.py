@@ -72,7 +72,12 @@ def soften(call: Call, minima: Tensor | None, request: Request, goal: float) -> 
     request = replace(request, ess=ranks.size * max(PILOT_ESS, least, min(most, 2 / goal**2)), optional=True)
     for attempt in range(MOST_PILOTS):
         soft = replace(call, target=soft_target(call.target, steepness), init=x[:, :, 0], region=None)
-        pilot = _pilot(soft, x, replace(request, prefix=f"soft pilot {attempt}/"))
+        try:
+            pilot = _pilot(soft, x, replace(request, prefix=f"soft pilot {attempt}/"))
+        except ValueError:  # the soft law may have infinite mass where the region has not; a true fault recurs
+            if ranks.size > 1:  # the others are waiting for this one
+                raise
+            return None
         if any(ranks.gather(OUT_OF_TIME.message in pilot.doubts)):
             return Softened(soft, pilot)
         if not all(ranks.gather(bool(pilot.converged))) or pilot.warm is None:
