@@ -14,6 +14,7 @@ TOPICS = [
     "walk",
     "manifolds",
     "sampling",
+    "posteriors",
     "polytopes",
     "volume",
     "distributions",
@@ -23,7 +24,7 @@ TOPICS = [
     "sweep",
 ]
 #: These pass ``device=`` as a user would. The others run with the device as torch's default.
-NAME_THEIR_DEVICE = ["walk", "sampling", "sweep"]
+NAME_THEIR_DEVICE = ["walk", "sampling", "posteriors", "sweep"]
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
 parser.add_argument("topics", nargs="*", help=f"any of {', '.join(TOPICS)}; all by default")
