@@ -16,8 +16,9 @@ from torchgeowalk.kernels.global_moves import FunnelScaling
 from torchgeowalk.numerics import TINY
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling.laplace import Potential, fit_gaussians
-from torchgeowalk.smc import Population
+from torchgeowalk.smc import Population, take
 from torchgeowalk.smc.adaptation import adaptive_step
+from torchgeowalk.smc.autocorrelation import DRIFT_SCORE
 from torchgeowalk.target import Preconditioned
 
 LEAST_TAPER = 0.3  # the change in the log of a force over one deviation of a coordinate, below which dynamics cope
@@ -49,9 +50,28 @@ def add_funnel_moves(context: Context, population: Population) -> None:
         population.global_moves = (*kept, *moves)
         if (spread := math.prod(move.length for move in moves)) < SPREADING * before:
             return
-        before, population.steps = spread, min(population.steps, SPREADING_STEPS)
+        population.steps, start = min(population.steps, SPREADING_STEPS), population.state.position
         adaptive_step(context, population)
         adaptive_step(context, population)
+        before = 0.0 if _leave_necks(population, start, dict(fitted)) else spread
+
+
+def _leave_necks(population: Population, start: Tensor, tapers: dict[int, float]) -> bool:
+    """If the walkers are climbing out of a neck, copy the upper half of each island over the lower. Returns whether.
+
+    Descents run down a neck, so walkers may start far below the mass, where some would stay. From the mouth, the
+    moves take them only as deep as the mass goes.
+    """
+    axes, q = list(tapers), population.state.position
+    signs = q.new_tensor(list(tapers.values())).sign()
+    climbs = ((start - q)[..., axes] * signs).flatten(0, 2)
+    climbing = climbs.mean(0) * math.sqrt(len(climbs)) > DRIFT_SCORE * climbs.std(0)
+    if not climbing.any():
+        return False
+    depths = (q[..., axes] * signs * climbing).sum(-1)
+    upper = depths.argsort()[..., torch.arange(depths.shape[-1], device=q.device) // 2]
+    population.state, population.weighted = population.state.map(lambda field: take(field, upper)), False
+    return True
 
 
 def deep_funnels(context: Context, population: Population) -> list[verdict.Doubt]:
