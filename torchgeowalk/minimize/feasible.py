@@ -30,19 +30,26 @@ def feasible_starts(context: Context, target: Target, init: Tensor | None) -> Te
     if region is None or region.connected or not region.has_levels:
         return None
     count = max(4 * FEWEST, min(DESCENTS, DESCENT_NUMBERS // (manifold.size * target.problems)))
+    with context.uncounted():
+        found = exact_draws(context, hot_target(target, init).but(region=None, function=None), count, 4 * count)
+    return descend_levels(context, target, found.spread(count), FEWEST) if found.least else None
+
+
+def descend_levels(context: Context, target: Target, starts: Tensor, fewest: int) -> Tensor | None:
+    """Where descents from ``starts (problems, k, *shape)`` enter the region, if at least ``fewest`` of them do."""
+    region, manifold, x = target.region, target.manifold, starts[:, None]
+    assert region is not None
 
     def excess(x: Tensor) -> Tensor:
         return region.levels(x).amax(-1).clamp_min(0)
 
     with context.uncounted():
-        found = exact_draws(context, hot_target(target, init).but(region=None, function=None), count, 4 * count)
-        x = found.spread(count)[:, None] if found.least else None
-        if x is None or not has_normals(target, x):
+        if not has_normals(target, x):
             return None
         iterations = ITERATIONS + 4 * min(manifold.dim, ITERATIONS)
-        x = descend(context, target.but(region=None, function=excess), x, iterations)[0]
+        x = descend(context, target.but(region=None, function=excess, sampling=False), x, iterations)[0]
     inside = select(x[:, 0], target.inside(x)[:, 0])
-    return inside.spread(inside.least) if inside.least >= FEWEST else None
+    return inside.spread(inside.least) if inside.least >= fewest else None
 
 
 def spread_starts(context: Context, target: Target, starts: Tensor, count: int) -> Tensor:

@@ -28,8 +28,11 @@ def fitted_to_function(call: Call) -> Call:
     x = x.unsqueeze(1).repeat_interleave(PROBE, 2)
     if target.inside(x).all():
         # A fault shows again, and better, when the run tries points of its own.
-        with call.driver.no_deadline(), contextlib.suppress(*FAILURES), Measuring() as measuring:
-            values(call.driver, target, x)
+        measuring = Measuring()
+        with call.driver.no_deadline(), contextlib.suppress(*FAILURES):
+            values(call.driver, target, x)  # a first call may fill caches, which a resumed run would find full
+            with measuring:
+                values(call.driver, target, x)
         target = target.but(footprint=measuring.footprint)
     return replace(call, target=target)
 

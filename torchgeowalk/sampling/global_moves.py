@@ -9,7 +9,17 @@ from torchgeowalk import smc, verdict
 from torchgeowalk.kernels import Kernel
 from torchgeowalk.kernels.global_moves import Flip, UniformProposal
 from torchgeowalk.runtime.context import Context
-from torchgeowalk.sampling.modes import can_search, find_modes, fit_modes, lost_modes, starvation
+from torchgeowalk.sampling.far_leads import far_leads
+from torchgeowalk.sampling.located import unfinished
+from torchgeowalk.sampling.modes import (
+    MOST_FIT_NUMBERS,
+    SCREENED_DIMS,
+    can_search,
+    find_modes,
+    fit_modes,
+    lost_modes,
+    starvation,
+)
 from torchgeowalk.sampling.surface_jumps import add_surface_jumps
 from torchgeowalk.sampling.tails import add_radial_scaling, radial_scaling
 from torchgeowalk.smc import Population
@@ -24,6 +34,7 @@ USEFUL_ACCEPTANCE = 0.03  # a global move that is accepted less often does not r
 MIXED_CORRELATION = 0.2  # after three stages with a global move
 MODE_BURN_IN = 8  # correlation times, in which the modes' weights move from tempering's to the true ones
 _LOST = "A mode holds no walkers, and a batch has no jumps between modes. Give that problem a call of its own."
+_UNWEIGHED = "A mode holds no walkers, and the space is too large for jumps to it. Sample each in its own region."
 
 
 def add_global_moves(
@@ -37,16 +48,21 @@ def add_global_moves(
     mixed, even = add_blind_moves(context, population, mixed)
     if not mixed:
         add_surface_jumps(context, population)
-    if not can_search(target) or population.has_poles:
+    if not can_search(target, init) or population.has_poles:
         return population, [], None
     if target.batch:
-        return population, verdict.doubts((lost_modes(context, population, hot, init), _LOST)), None
+        lost = lost_modes(context, population, hot, init, far_leads(context, population))
+        return population, verdict.doubts((lost, _LOST)), None
     if not (free or isinstance(target.motion, Preconditioned)):
         return population, [], None
-    modes, missed, peaks = find_modes(context, population, hot, init, ess, even)
-    if len(modes) == 1 or (mixed and not missed):
+    modes, peaks, missed, more = find_modes(context, population, hot, init, far_leads(context, population), ess, even)
+    # Walkers that mix, and yet seem to lie in countless basins, are on one curved ridge.
+    if len(modes) == 1 or (mixed and (not missed or (more and target.manifold.dim > SCREENED_DIMS))):
         return population, [], peaks[None]
-    return *_add_mixture_proposal(context, population, modes, missed, even), peaks[None]
+    if len(modes) * target.manifold.dim**2 > MOST_FIT_NUMBERS:
+        return population, verdict.doubts((missed, _UNWEIGHED)), peaks[None]
+    population, doubts = _add_mixture_proposal(context, population, modes, missed, even)
+    return population, doubts + (unfinished(context, population) if more and not doubts else []), peaks[None]
 
 
 def add_blind_moves(context: Context, population: Population, mixed: bool) -> tuple[bool, bool]:

@@ -116,6 +116,18 @@ def fit_gaussians(potential: Potential, q: Tensor, climbs: Tensor) -> Gaussians:
     return fits
 
 
+def axis_widths(potential: Potential, q: Tensor) -> Tensor:
+    """Roughly how far the position ``(1, size)`` can go along each axis alone and lose under a nat, up to 1."""
+    widths = q.new_ones(len(potential.axes), dtype=torch.float64)
+    height = potential(q[None])[0]
+    for _ in range(MOST_ITERATIONS):
+        steep = ~(potential(potential.shifted(q, widths.diag()[None]))[0] < height + 1)
+        if not steep.any():
+            break
+        widths = torch.where(steep, widths / 4, widths)
+    return widths
+
+
 def measure_curvature(potential: Potential, fits: Gaussians) -> tuple[Tensor, Tensor | None, Tensor]:
     """In each Gaussian's own units: the curvature along its axes, and if it is dense, its Hessian. And the gradient."""
     (k, count, dim), random = fits.rows.shape, potential.context.random

@@ -63,9 +63,10 @@ def locate(
         if flat_direction(context, smc.populate(context, target, Hamiltonian(), x)):  # no law could hold that mass
             population = smc.populate(context, target, kernel or Hamiltonian(), x)
             return Located(x[:, 0, :1], Reference.around(manifold, x[:, 0]), population)
-    if not manifold.flat or (kernel is not None and kernel.shaped is False):
-        return Located(search.peaks()[None], search.reference())
+    first = search.peaks()  # which may differ in their bounded coordinates alone, and would then be merged
     finished = search.complete()
+    if not manifold.flat or (kernel is not None and kernel.shaped is False):
+        return Located(torch.cat([search.peaks(), first])[None], search.reference(), finished=finished)
     if search.outgrows_peak():
         return Located(search.peaks()[None], search.reference())
     mixture, peaks = search.mixture(), search.peaks()

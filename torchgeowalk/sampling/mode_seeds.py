@@ -39,6 +39,19 @@ def mode_seeds(context: Context, target: Target, hot: Target, count: int, kept: 
     return torch.cat([_off_the_flat(context, target, steep), lowest], 2)[:, 0]
 
 
+def far_apart(manifold: Manifold, x: Tensor, count: int) -> Tensor:
+    """At most ``count`` of the points ``(n, *shape)``, each the furthest from those before: no cluster is lost."""
+    if len(x) <= count:
+        return x
+    features = manifold.features(x)
+    chosen = [torch.zeros(1, dtype=torch.long, device=x.device)]
+    distances = torch.full_like(features[:, 0], torch.inf)
+    while len(chosen) < count:
+        distances = distances.minimum((features - features[chosen[-1]]).norm(dim=-1))
+        chosen.append(distances.argmax()[None])
+    return x[torch.cat(chosen)]
+
+
 def _cluster_leaders(manifold: Manifold, x: Tensor, count: int) -> Tensor:
     """Of points in order of merit, those furthest from any better one (Preuss 2010), so that no basin takes all."""
     features = manifold.features(x[:, 0])

@@ -6,6 +6,7 @@ its height counts, no walker can get in. A search by descent finds such a mode, 
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,14 +18,18 @@ from torchgeowalk.minimize.feasible import feasible_starts, spread_starts
 from torchgeowalk.numerics import HUGE
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling.costs import affordable
-from torchgeowalk.sampling.mode_seeds import mode_seeds
+from torchgeowalk.sampling.mode_seeds import far_apart, mode_seeds
 from torchgeowalk.smc import Population, take
 from torchgeowalk.smc.adaptation import adaptive_step
 from torchgeowalk.smc.initialization import scatter
 from torchgeowalk.smc.probes import is_differentiable
 from torchgeowalk.target import Mixture, Preconditioned, Target
 
-MOST_MODES, MOST_DIMS = 32, 256  # that get a Gaussian each, whose fit needs some dim² walkers
+MOST_MODES, FEW_DIMS = 32, 16  # that get a Gaussian each; twice as many in so few dimensions, where fits are cheap
+SCREENED_DIMS = 256  # in more, a random point is in no narrow basin, and only the modes of ``init`` are looked for
+MOST_FIT_NUMBERS = 2**22  # in the covariances of all modes, each of which needs some dim² walkers
+MORE_ROUNDS, HARDER = 3, 2  # of a search that keeps finding modes, and how many times the usual limits each may take
+GIVEN_STARTS = 128  # of the user's points, at most
 DRAWS_PER_WALKER, DRAWS_PER_SAMPLE = 32, 8  # of the reference law are screened, so the search costs what warm-up does
 DRAWS_RANGE = 2**15, 2**18  # the most that the walkers, and that the effective samples, can call for
 MOST_NUMBERS = 2**20  # in all those draws
@@ -43,24 +48,25 @@ OUTLYING = 0.1  # the share of a mode's own walkers that are not counted as in i
 STARVED_RATIO, VISIBLE_SHARE, VISIBLE_WALKERS = 40, 0.02, 16  # a mode that should hold so many, and has so few
 
 
-def can_search(target: Target) -> bool:
+def can_search(target: Target, init: Tensor | None) -> bool:
     """Whether the target may have several modes, and they can be looked for."""
     parametrization = target.manifold.parametrization()
     convex = target.function is None and (target.region is None or target.region.connected)
-    return parametrization is not None and not convex and (bool(target.batch) or parametrization.dim <= MOST_DIMS)
+    reachable = bool(target.batch) or init is not None or target.manifold.dim <= SCREENED_DIMS
+    return parametrization is not None and not convex and reachable
 
 
-def lost_modes(context: Context, population: Population, hot: Target, init: Tensor | None) -> Tensor:
+def lost_modes(context: Context, population: Population, hot: Target, init: Tensor | None, leads: Tensor) -> Tensor:
     """For each problem of a batch, whether a peak above most walkers is cut off from the nearest of them."""
     target, state = population.target.plain(), population.state
     manifold = target.manifold
     walkers, levels = state.point.flatten(1, 2), state.energy.flatten(1)
-    starts = [walkers[:, :1]]
+    starts = [leads]
     if init is not None:
         starts.append(init[:, :: math.ceil(init.shape[1] / BATCH_STARTS)])
     if (feasible := feasible_starts(context, target, init)) is not None:
         starts.append(feasible[:, :BATCH_STARTS])
-    if _is_sloped(context, population):
+    if is_sloped(context, population):
         least, most = BATCH_DRAWS_RANGE
         draws = max(least, min(most, 2 * MOST_NUMBERS // (target.problems * manifold.size)))
         x = torch.cat([*starts, mode_seeds(context, target, hot, draws, 3)], 1)[:, None]
@@ -80,22 +86,46 @@ def lost_modes(context: Context, population: Population, hot: Target, init: Tens
     return lost.any(-1) & ~cut_off(walkers[:, :some], levels[:, :some], slice(some, None)).any(-1)
 
 
+class Found(NamedTuple):
+    #: One point ``(k, *shape)`` in each mode, and every peak that was seen.
+    modes: Tensor
+    peaks: Tensor
+    #: Whether some mode holds no walker, and whether there are likely to be more modes than these.
+    missed: bool
+    more: bool
+
+
 def find_modes(
-    context: Context, population: Population, hot: Target, init: Tensor | None, ess: float, even: bool
-) -> tuple[Tensor, bool, Tensor]:
-    """One point ``(k, *shape)`` in each mode, whether any of them holds no walker, and every peak that was seen."""
-    target, dim = population.target.plain(), population.target.manifold.dim
-    walkers = population.state.point.flatten(0, 2)[:: max(1, population.walkers // STARTS)]
-    starts = [walkers]
-    if init is not None:
-        starts.append(init[0, :: max(1, 2 * init.shape[1] // STARTS)])
-    if sloped := _is_sloped(context, population):
-        draws = max(map(min, (DRAWS_PER_WALKER * population.walkers, DRAWS_PER_SAMPLE * ess), DRAWS_RANGE))
-        draws = affordable(target, SCREEN_WORK, (0, int(min(draws, MOST_NUMBERS / target.manifold.size))))
-        starts.append(mode_seeds(context, target, hot, draws, SEEDS)[0])
+    context: Context, population: Population, hot: Target, init: Tensor | None, leads: Tensor, ess: float, even: bool
+) -> Found:
+    """By descents from the walkers, ``init``, the ``leads (1, k, *shape)``, a region's pieces and screened draws."""
+    target, manifold = population.target.plain(), population.target.manifold
+    starts = [leads[0]] if init is None else [leads[0], far_apart(manifold, init[0], GIVEN_STARTS)]
     if (feasible := feasible_starts(context, target, init)) is not None:
         starts.append(spread_starts(context, target, feasible, STARTS)[0])
-    x = torch.cat(starts)
+    sloped = is_sloped(context, population)
+    if not sloped or manifold.dim > SCREENED_DIMS:
+        return _basins(context, population, torch.cat(starts), sloped, even)
+    most = int(MOST_NUMBERS / manifold.size)
+    draws = max(map(min, (DRAWS_PER_WALKER * population.walkers, DRAWS_PER_SAMPLE * ess), DRAWS_RANGE))
+    seeds = mode_seeds(context, target, hot, affordable(target, SCREEN_WORK, (0, int(min(draws, most)))), SEEDS)[0]
+    found = _basins(context, population, torch.cat([*starts, seeds]), sloped, even)
+    # Where tempering has lost one mode, there may well be narrower ones, so the search goes on, and harder.
+    for _ in range(MORE_ROUNDS):
+        if found.more or not found.missed:
+            return found
+        seeds = mode_seeds(context, target, hot, affordable(target, HARDER * SCREEN_WORK, (0, HARDER * most)), SEEDS)[0]
+        known, found = len(found.modes), _basins(context, population, torch.cat([found.modes, seeds]), sloped, even)
+        if len(found.modes) <= known:
+            return found
+    return found._replace(more=True)
+
+
+def _basins(context: Context, population: Population, starts: Tensor, sloped: bool, even: bool) -> Found:
+    """Those of some walkers and of the ``starts (k, *shape)``."""
+    target, dim = population.target.plain(), population.target.manifold.dim
+    walkers = population.state.point.flatten(0, 2)[:: max(1, population.walkers // STARTS)]
+    x = torch.cat([walkers, starts])
     energies = smc.evaluate(context, target, x[None, None]).energy[0, 0]
     x, energies = x[energies.isfinite()], energies[energies.isfinite()]
     levels = energies[: len(walkers)]
@@ -105,7 +135,7 @@ def find_modes(
     left = from_walker | (energies < levels.max() + NEGLIGIBLE + 2 * dim)
     modes: list[Tensor] = []
     missed = False
-    while left.any() and len(modes) < MOST_MODES:
+    while left.any() and len(modes) < MOST_MODES * (2 if dim <= FEW_DIMS else 1):
         index = left.nonzero()[:, 0]
         peak = index[energies[index].argmin()]
         joined = is_joined(context, target, x[peak], x[None, index], energies[None, index])[0]
@@ -120,10 +150,10 @@ def find_modes(
             modes.append(walkers[residents[0]])
             missed = True
         left[members] = False
-    return torch.stack(modes), missed, x
+    return Found(torch.stack(modes), x, missed, bool(left.any()))
 
 
-def _is_sloped(context: Context, population: Population) -> bool:
+def is_sloped(context: Context, population: Population) -> bool:
     if population.target.function is None:
         return False
     return population.kernel.uses_gradient or is_differentiable(context, population.target, population.state.point)

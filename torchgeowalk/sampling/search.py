@@ -13,22 +13,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchgeowalk.manifolds import linalg
+from torchgeowalk.manifolds import Euclidean, linalg
+from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.minimize.bfgs import descent_paths
 from torchgeowalk.numerics import TINY
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling.costs import affordable
-from torchgeowalk.sampling.laplace import DENSE_DIMS, PROBES, WIDEST, Gaussians, Potential, fit_gaussians
+from torchgeowalk.sampling.laplace import DENSE_DIMS, PROBES, WIDEST, Gaussians, Potential, axis_widths, fit_gaussians
+from torchgeowalk.sampling.mode_seeds import far_apart
 from torchgeowalk.sampling.starts import SCALES, descend_from, energies_at, log_spaced
 from torchgeowalk.target import Mixture, Reference, Target
 
 # The work of each part of a round, in numbers that the function computes: each is about a tenth of a second's.
 DESCENT_WORK, FIT_WORK, SCREEN_WORK = 2**19, 2**25, 2**26
 STARTS, PATCHES, PEAKS = (12, 64), (2, 16), (4, 96)  # the fewest and the most in a round, as the work allows
-SCREENED = 256, 2**19  # likewise. The most put some 50,000 near any scale that the known modes suggest
+SCREENED = 256, 2**21  # likewise. The most put some 50,000 near any one scale
 SCREEN_CALLS, SCREEN_PIECES = 12, 8  # each of a narrow band of scales; one that raises is cut in at most so many
 DEVIATIONS, MAGNITUDES = (1.0, 1e3), (1 / 3, 3.0)  # scales of starts, in a mode's widths and in the modes' coordinates
 EXCESS, RELATIVE_EXCESS = 3.0, 0.01  # of a lead over the prediction: in nats, and as a share of its depth
+MISPREDICTED = 0.25  # the share of leads in a band, beyond which the tails are not Gaussian and leads mean little
+APPROACH, APPROACHED_MODES = 0.1, 8  # a share of the way to a mode, and the most modes that are so approached
 WEIGHING_DRAWS = 64  # give a Gaussian's mass to a factor of about 2, which is all that a start needs
 CONFIRMING_ITERATIONS, CONFIRMING_TOLERANCE = 30, 1e-5  # of a descent from a peak: enough to get along a ridge
 EXPLAINED = 0.7  # of the mass found must be that of the peaks, for tempering to start from the Gaussians
@@ -72,6 +76,10 @@ class Search:
         axes = torch.tensor(parametrization.unbounded, device=home.device).nonzero()[:, 0]
         self.potential = Potential(context, target, parametrization, axes, home)
         self.dim = len(axes)
+        #: Of the unbounded axes, on which the Gaussians lie. Each is for the other coordinates of its own centre.
+        self.free = parametrization
+        if self.dim < parametrization.size:
+            self.free = Parametrization(Euclidean(self.dim), self.dim, self.dim)
         #: The lowest energy so far.
         self.best = math.inf
         self.has_sound_fit = self.has_peak = False
@@ -79,21 +87,21 @@ class Search:
 
     def start(self, starts: Tensor, init: Tensor | None) -> None:
         """The first round, from points ``(k, *shape)`` with mass, and from the user's."""
-        given = starts[:0] if init is None else init[0, :: math.ceil(init.shape[1] / MOST_GAUSSIANS)]
+        given = starts[:0] if init is None else far_apart(self.target.manifold, init[0], MOST_GAUSSIANS)
         given = given[energies_at(self.context, self.target, given, starts[0]).isfinite()] if len(given) else given
         self.fits = self._explore(torch.cat([given, starts]), len(given), starts[:0])
 
     def complete(self) -> bool:
-        """On a flat space, go on until no more modes turn up. Returns whether that was reached."""
-        self.fits, manifold = self._distinct(self.fits), self.target.manifold
+        """Go on until no more modes turn up. Returns whether that was reached."""
+        self.fits, lower = self._distinct(self.fits), self.parametrization.lower
         for turn in range(MOST_ROUNDS):
             leads, lows = self._screen()
             # Symmetry in sign is common, and makes modes that are easy to find however small their basins.
-            mirrors = -self.fits.centers[self._relevant()][: 0 if turn else STARTS[1]]
-            mirrors = self._with_mass(mirrors)
-            known, starts = int(self._relevant().sum()), manifold.unflatten(torch.cat([mirrors, leads]))
+            mirrors = self.fits.centers[self._relevant()][: 0 if turn else STARTS[1]]
+            mirrors = self._with_mass(mirrors.index_copy(-1, self.potential.axes, -mirrors[:, self.potential.axes]))
+            known, starts = int(self._relevant().sum()), torch.cat([mirrors, leads])
             if len(starts):
-                found = self._explore(starts, len(mirrors), manifold.unflatten(lows))
+                found = self._explore(lower(starts)[0], len(mirrors), lower(lows)[0] if len(lows) else lows)
                 found = found._replace(given=torch.zeros_like(found.given))
                 self.fits = self._distinct(Fits(*map(torch.cat, zip(self.fits, found, strict=True))))
             hits = self.fits.hits[self._relevant()]
@@ -171,7 +179,7 @@ class Search:
         z = self.context.random.normal(1, PROBES, self.dim).double()
         draws = self.potential.shifted(fits.centers, Gaussians(*fits[:3]).offsets(z))
         mixture = self._mixture(fits, fits.mass - fits.mass.max())
-        parts = torch.stack([mixture.log_parts(own[None])[0] for own in draws])
+        parts = torch.stack([mixture.log_parts(own[None])[0] for own in draws[..., self.potential.axes]])
         kept, patches = torch.zeros_like(fits.peaked), 0
         for index, peaked in enumerate(fits.peaked.tolist()):
             explained = parts[index].masked_fill(~kept[:, None], -math.inf)
@@ -190,8 +198,8 @@ class Search:
             upper = torch.linalg.qr(fits.rows, mode="r")[1]
             roots = (upper * upper.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-1)).mT
             inverses = torch.linalg.solve_triangular(roots, linalg.eye(roots), upper=False)
-        parts = (part.to(fits.centers.dtype)[None] for part in (fits.centers, roots, inverses, log_weights))
-        return Mixture(self.parametrization, *parts)
+        centers = fits.centers[:, self.potential.axes]
+        return Mixture(self.free, *(part.to(centers.dtype)[None] for part in (centers, roots, inverses, log_weights)))
 
     def _screen(self) -> tuple[Tensor, Tensor]:
         """Of many positions, those furthest above the prediction for their depth, and the highest that are above it."""
@@ -205,9 +213,10 @@ class Search:
         height = mixture.log_density(mixture.centers).max()
         leads, lows, levels = [], [], []
         for band in range(SCREEN_CALLS):
-            q, sources = self._screened(mixture, band, count)
+            free, sources = self._screened(mixture, band, count)
+            q = self._positions(free)
             actual = (-rough(q[None])[0] - top).to(q.dtype)
-            parts = mixture.log_parts(q[None])[0]
+            parts = mixture.log_parts(free[None])[0]
             predicted, owners = parts.max(0) if len(parts) > 1 else (parts[0], None)
             excess = actual - predicted - math.log(len(parts))
             if owners is not None:
@@ -215,14 +224,42 @@ class Search:
             score = torch.where(excess > EXCESS, excess / (height - predicted + EXCESS), 0)
             best, index = score.topk(min(each, count))
             leads.append(q[index[best > RELATIVE_EXCESS]])
+            if each > 1 and (score > RELATIVE_EXCESS).sum() > MISPREDICTED * count:
+                some = (score > RELATIVE_EXCESS).nonzero()[::4, 0]
+                leads.append(self._cut_off(rough, q[some], -(actual[some] + top))[: each // 2])
             level, index = actual.masked_fill(score <= RELATIVE_EXCESS, -math.inf).max(0)
             lows.append(q[index])
             levels.append(level)
         level, order = torch.stack(levels).sort(descending=True)
         return torch.cat(leads), torch.stack(lows)[order[level > -math.inf]]
 
+    def _cut_off(self, potential: Potential, q: Tensor, heights: Tensor) -> Tensor:
+        """Those positions from which the way to each known mode leads down at first, the steepest for its depth first.
+
+        No point of a mode's own tail does that, however heavy the tail, unless it is curved.
+        """
+        axes, falls = self.potential.axes, torch.full_like(heights, math.inf)
+        for center in self.fits.centers[self._relevant()][:APPROACHED_MODES]:
+            nearer = potential(q.index_add(-1, axes, (center - q)[:, axes], alpha=APPROACH)[None])[0]
+            falls = falls.minimum((nearer - heights) / (heights - self.best).clamp_min(EXCESS))
+            kept = (falls > RELATIVE_EXCESS / 10) & nearer.isfinite()
+            q, heights, falls = q[kept], heights[kept], falls[kept]
+            if not len(q):
+                break
+        return q[falls.argsort(descending=True)[: int(falls.isfinite().sum())]]
+
+    def _positions(self, free: Tensor) -> Tensor:
+        """With those values on the unbounded axes. The rest is that of a known mode, or for half of them is random."""
+        if self.free is self.parametrization:
+            return free
+        random, manifold, centers = self.context.random, self.target.manifold, self.fits.centers
+        z = random.normal(PEAKS[1], manifold.uniform_size)
+        anywhere = self.parametrization.lift(manifold.assemble(z.new_zeros(len(z), manifold.free_size), z), random)
+        others = torch.cat([anywhere, centers[random.integers(len(centers), len(z))]])
+        return others[random.integers(len(others), len(free))].index_copy(-1, self.potential.axes, free)
+
     def _screened(self, mixture: Mixture, band: int, count: int) -> tuple[Tensor, Tensor | int]:
-        """Positions, and the Gaussian that each was drawn around, or -1.
+        """Values of the unbounded axes, and the Gaussian that each was drawn around, or -1.
 
         A quarter of the bands lie around the origin at any scale, a quarter around the modes in their own widths,
         and half around the origin at the size of the modes' coordinates.
@@ -231,11 +268,14 @@ class Search:
         family = min(band // quarter, 2)
         (low, high), bands = (SCALES, DEVIATIONS, MAGNITUDES)[family], quarter * (2 if family == 2 else 1)
         ratio, first = (high / low) ** (1 / bands), band - family * quarter
-        z = random.normal(count, self.dim) * log_spaced(random, count, low * ratio**first, low * ratio ** (first + 1))
+        z = random.normal(count, self.dim)
+        if family == 0:  # parameters of one kind often lie near one another, however far from 0
+            z[::4] = z[::4] * random.uniform(len(z[::4]), 1) + random.normal(len(z[::4]), 1)
+        z = z * log_spaced(random, count, low * ratio**first, low * ratio ** (first + 1))
         if family == 1:
             sources = random.integers(len(self.fits.mass), count)
             return mixture.around(sources[None], z[None])[0][0], sources
-        squares = self.fits.centers.double().square() + self.fits.rows.square().sum(1)
+        squares = mixture.centers[0].double().square() + self.fits.rows.square().sum(1)
         return z if family == 0 else z * squares.mean(0).sqrt().to(z.dtype), -1
 
     def needs_jumps(self) -> bool:
@@ -250,11 +290,13 @@ class Search:
         return bool(fits.peaked.any() and beyond and not self.needs_jumps())
 
     def near_a_peak(self, *size: int) -> Tensor:
-        """Points ``(*size, *shape)`` from the Gaussian of the commonest basin, with no deviation above 1."""
-        center, rows, peaked = self.fits.only(self.fits.hits.argmax()[None])[:3]
-        lengths = rows if rows.shape[1] == 1 else rows.norm(dim=-1, keepdim=True)
+        """Points ``(*size, *shape)`` around the commonest basin's peak, spread along each axis as far as mass is.
+
+        Its Gaussian will not do: one that is boundless along a line has lost the other directions to rounding.
+        """
+        center = self.fits.centers[self.fits.hits.argmax()[None]]
         z = self.context.random.normal(1, math.prod(size), self.dim).double()
-        q = self.potential.shifted(center, Gaussians(center, rows / lengths.clamp_min(1), peaked).offsets(z))
+        q = self.potential.shifted(center, z * axis_widths(self.potential, center))
         q = torch.where(self.potential(q).isfinite().unsqueeze(-1), q, center)
         return self.parametrization.lower(q.view(*size, -1))[0]
 

@@ -38,17 +38,22 @@ def log_spaced(random: Randomness, count: int, low: float, high: float) -> Tenso
     return torch.logspace(math.log10(low), math.log10(high), count, dtype=random.dtype, device=random.device)[:, None]
 
 
+def of_every_size(random: Randomness, manifold: Manifold, given: Tensor, count: int, low: float, high: float) -> Tensor:
+    """Points at rising scales, half around the origin and half around the ``given`` ones ``(k, *shape)``."""
+    flat = torch.tensor(flat_coordinates(manifold), device=random.device)
+    scales = log_spaced(random, count, low, high)
+    offsets = torch.where(flat, scales, scales.clamp_max(1)) * random.normal(count, manifold.free_size)
+    centers = manifold.free(given)[0][random.integers(len(given), count)] * (random.uniform(count, 1) < 0.5)
+    return manifold.assemble(centers + offsets, random.normal(count, manifold.uniform_size))
+
+
 def first_starts(context: Context, target: Target, init: Tensor | None, count: int) -> Tensor:
     """About ``count`` points ``(k, *shape)`` with mass, around the origin and ``init``, the highest band first."""
     manifold, random, (low, high) = target.manifold, context.random, SCALES
-    flat = torch.tensor(flat_coordinates(manifold), device=random.device)
     given = manifold.base_point(random.dtype, random.device)[None] if init is None else init[0]
     for attempt in range(RETRIES + 1):
         size = BANDS * BAND_POINTS * 4**attempt
-        scales = log_spaced(random, size, low / WIDER**attempt, high * WIDER**attempt)
-        scales = torch.where(flat, scales, scales.clamp_max(1)) * random.normal(size, manifold.free_size)
-        centers = manifold.free(given)[0][random.integers(len(given), size)] * (random.uniform(size, 1) < 0.5)
-        x = manifold.assemble(centers + scales, random.normal(size, manifold.uniform_size))
+        x = of_every_size(random, manifold, given, size, low / WIDER**attempt, high * WIDER**attempt)
         # Every second point of a band is taken as it comes, since the highest may all lie in one basin.
         energies = energies_at(context, target.but(finest=4**attempt), x, given[0]).view(BANDS, -1)
         order = torch.stack([energies.argsort(), (~energies.isfinite()).byte().argsort(stable=True)], -1).flatten(1)

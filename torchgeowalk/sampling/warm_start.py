@@ -82,9 +82,10 @@ def _has_new_mass(context: Context, population: Population, earlier: WarmUp, ess
             return True
     if flat_direction(context, population) or improper(context, population):
         return True
-    if not can_search(target):
+    if not can_search(target, None):
         return False
-    hot = hot_target(target, None)
+    hot, home = hot_target(target, None), population.state.point[:, 0, :1]
     if target.batch:
-        return bool(lost_modes(context, population, hot, None).any())
-    return find_modes(context, population, hot, None, ess, is_even(context, target, population.state.point))[1]
+        return bool(lost_modes(context, population, hot, None, home).any())
+    even = is_even(context, target, population.state.point)
+    return find_modes(context, population, hot, None, home, ess, even).missed

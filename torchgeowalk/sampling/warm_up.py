@@ -178,11 +178,13 @@ class WarmingUp:
         if isinstance(self.kernel, GeodesicWalk) and self.kernel.shaped is False:  # the paper's runs as written
             return "select_kernel"
         if self.fitted:
-            doubts = starved_modes(self.population) + ([] if self.finished else unfinished(context, self.population))
+            doubts = starved_modes(self.population)
         else:
             self.population, doubts, self.peaks = add_global_moves(
                 context, self.population, self.hot, self._known_points, self.ess, self.mixed, free
             )
+        if not (self.finished or doubts):
+            doubts = unfinished(context, self.population)
         if not self.population.has_funnel:  # it may show only now that the walkers have spread
             add_funnel_moves(context, self.population)
             if self.population.has_funnel:
