@@ -13,6 +13,7 @@ from torchgeowalk.functions import BadValue, Function, call
 from torchgeowalk.manifolds import Constrained, Euclidean, Manifold, Power, Product
 from torchgeowalk.regions import Region, Sublevel
 from torchgeowalk.regions.base import Intersection
+from torchgeowalk.runtime.precision import require_float64
 
 
 def has_view(manifold: Manifold) -> bool:
@@ -48,6 +49,16 @@ def _constrain(manifold: Manifold, plain: Any, u: Tensor) -> tuple[Any, Tensor |
     return u, None
 
 
+def _is_rounded_away(manifold: Manifold, plain: Any, u: Tensor) -> Tensor:
+    if isinstance(manifold, Constrained):
+        return manifold.is_rounded_away(u)
+    if isinstance(manifold, Power) and has_view(manifold):
+        return _is_rounded_away(manifold.base, plain.base, u).any(-1)
+    if isinstance(manifold, Product) and has_view(manifold):
+        return torch.stack(list(map(_is_rounded_away, manifold.parts, plain.parts, plain.unpack(u)))).any(0)
+    return torch.zeros(u.shape[: u.ndim - plain.ndim], dtype=torch.bool, device=u.device)
+
+
 def _unconstrain(manifold: Manifold, plain: Any, name: str, x: Any) -> Tensor:
     if isinstance(manifold, Product) and manifold.names:
         if not isinstance(x, Mapping) or set(x) != set(manifold.names):
@@ -77,6 +88,7 @@ class View:
     @staticmethod
     def of(space: Any) -> "View | None":
         """``None`` if the user sees the points as a run holds them."""
+        space = space.parts[0] if isinstance(space, Intersection) else space
         manifold = getattr(space, "ambient", space.manifold) if isinstance(space, Region) else space
         return View(manifold, _plain(manifold)) if isinstance(manifold, Manifold) and has_view(manifold) else None
 
@@ -104,12 +116,17 @@ class View:
     def log_jacobian(self, u: Tensor) -> Tensor | None:
         return _constrain(self.manifold, self.plain, u)[1]
 
+    def is_rounded_away(self, u: Tensor) -> Tensor:
+        """Which points have a parameter that is nearer its constraint's boundary than the dtype can show."""
+        return _is_rounded_away(self.manifold, self.plain, u)
+
     def hide(self, init: Any, dtype: torch.dtype | None = None) -> Tensor:
         """The user's starts, for the run. They have the dtype of their first tensor, else ``dtype`` or torch's."""
         given = init.values() if isinstance(init, Mapping) else [init]
         like = next(
             (tensor for tensor in map(checks.stated, given) if tensor is not None), torch.zeros((), dtype=dtype)
         )
+        require_float64(f"A run on {self.manifold}", like.device)
         u = _unconstrain(self.manifold, self.plain, "init", init)
         return self.plain.cast(u, like.dtype.to_real(), like.device)
 

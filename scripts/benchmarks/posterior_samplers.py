@@ -66,19 +66,30 @@ def _start(model: Model, seed: int) -> ndarray:
     return numpy.random.default_rng(seed).uniform(-START_RANGE, START_RANGE, model.dim)
 
 
-def our_draws(name: str, device: str, **options: Any) -> tuple[float, ndarray, float, int, bool]:
-    """Seconds, the parameters ``(walkers, draws, k)``, our own ESS, evaluations, and the verdict."""
-    model = torch_model(name, device)
+class Ours(NamedTuple):
+    seconds: float
+    #: The parameters, ``(walkers, draws, k)``.
+    values: ndarray
+    ess: float
+    converged: bool
+    #: Points at which the function was called, and those of them that gave a gradient too.
+    evaluations: int
+    gradients: int
+
+
+def our_draws(name: str, device: str, **options: Any) -> Ours:
+    model, gradients = torch_model(name, device), []
+
+    def log_prob(u: torch.Tensor) -> torch.Tensor:
+        if not torch.compiler.is_compiling():
+            gradients.append(len(u) * u.requires_grad)
+        return model.log_prob(u)
+
     options |= {"dtype": torch.float64, "device": device, "seed": 0, "progress": False}
     with warnings.catch_warnings(action="ignore"):
-        seconds, draws = timed(lambda: gw.sample(gw.Euclidean(model.dim), model.log_prob, **options))
-    return (
-        seconds,
-        model.parameters(draws.points.to(device)).cpu().numpy(),
-        draws.ess,
-        draws.evaluations,
-        draws.converged,
-    )
+        seconds, draws = timed(lambda: gw.sample(gw.Euclidean(model.dim), log_prob, **options))
+    values = model.parameters(draws.points.to(device)).cpu().numpy()
+    return Ours(seconds, values, draws.ess, draws.converged, draws.evaluations, sum(gradients))
 
 
 def our_evidence(name: str, device: str, stderr: float) -> tuple[float, float, float, bool]:

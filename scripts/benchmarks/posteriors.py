@@ -20,6 +20,7 @@ from problems.posteriors import MODELS, data_of
 
 GOAL, STDERR = 4000, 0.05
 MEAN_ERROR, SPREAD_ERROR = 0.1, 0.15  # that a right answer may have, in reference deviations
+ATTEMPTS = 3  # of a peer whose answer is wrong
 COUNTED = "diamonds", "many_rows"  # where the function is most of the cost
 #: Log evidences, to 0.01: by quadrature for the schools, and by importance sampling from Student's law for the others.
 EVIDENCE = {"schools_noncentred": -31.311, "low_dim_gauss_mix": -2114.997, "arma11": 57.253}
@@ -31,7 +32,7 @@ class Cost(NamedTuple):
 
     seconds: float
     gradients: float
-    #: Why the figures are only lower bounds, if they are.
+    #: Why the figures do not count, if they do not.
     fault: str = ""
 
 
@@ -68,33 +69,35 @@ def _peer_cost(name: str, chains: list[Chain]) -> Cost:
     return Cost((shares * seconds).sum(-1).max(), (shares * gradients).sum(), fault)
 
 
+def _peer_run(name: str, peer: str, launch: Callable[..., list[Any]]) -> Cost:
+    """A chain that sticks in a minor mode is started again, for free."""
+    for attempt in range(ATTEMPTS):
+        cost = _peer_cost(name, launch([partial(CHAINS[peer], name, 2 * attempt + chain) for chain in range(2)]))
+        if cost.fault != "wrong":
+            break
+    return cost
+
+
 def _draws(name: str, options: Options, launch: Callable[..., list[Any]], peers: list[str]) -> Iterator[Row]:
     settings = {"walkers": 64, "draws": 8, "max_seconds": 1} if options.quick else {}
-    [(seconds, values, ess, evaluations, converged)] = launch(
-        [partial(samplers.our_draws, name, options.device, **settings)]
-    )
-    if not options.quick and _installed("arviz_stats"):
-        ess = min(ess, _bulk_ess(values))
-    correct = options.quick or (converged and _is_right(name, values, ess))
+    [ours] = launch([partial(samplers.our_draws, name, options.device, **settings)])
+    ess = min(ours.ess, _bulk_ess(ours.values)) if _installed("arviz_stats") and not options.quick else ours.ess
+    correct = options.quick or (ours.converged and _is_right(name, ours.values, ess))
     shortfall = 1 if options.quick else max(1, GOAL / ess)
-    costs = {
-        peer: _peer_cost(name, launch([partial(chain, name, seed) for seed in range(2)]))
-        for peer, chain in CHAINS.items()
-        if peer in peers
-    }
-    labelled = {f"{peer} ({cost.fault})" if cost.fault else peer: cost for peer, cost in costs.items()}
-    times = {peer: cost.seconds for peer, cost in labelled.items()}
-    note = f"ESS {ess:,.0f} from {evaluations:,} evaluations"
-    yield Row(f"{name}, to {GOAL:,} effective draws", "s", shortfall * seconds, times, 1, True, correct, note)
+    seconds, tried = shortfall * ours.seconds, {peer: _peer_run(name, peer, launch) for peer in CHAINS if peer in peers}
+    costs = {peer: cost for peer, cost in tried.items() if not cost.fault}
+    faults = [f"{peer} is {cost.fault}" for peer, cost in tried.items() if cost.fault]
+    times, note = {peer: cost.seconds for peer, cost in costs.items()}, "; ".join([f"ESS {ess:,.0f}", *faults])
+    yield Row(f"{name}, to {GOAL:,} effective draws", "s", seconds, times, 1, True, correct, note)
     if name in COUNTED:
-        counts = {peer: cost.gradients for peer, cost in labelled.items() if cost.gradients}
-        note = "ours counts those without a gradient too"
-        yield Row(f"{name}, gradients", "evaluations", shortfall * evaluations, counts, 1, True, correct, note)
+        counts = {peer: cost.gradients for peer, cost in costs.items()}
+        note = f"and {shortfall * (ours.evaluations - ours.gradients):,.0f} values without a gradient"
+        yield Row(f"{name}, gradients", "gradients", shortfall * ours.gradients, counts, 1, True, correct, note)
     if "pyro" in peers and "numpyro" in costs:
         [each] = launch([partial(samplers.pyro_seconds_per_gradient, name)])
         pyro = {"pyro": each * costs["numpyro"].gradients / 2}
         note = f"extrapolated from {samplers.PYRO_SECONDS} s: {1e3 * each:.2g} ms for each gradient that NumPyro needs"
-        yield Row(f"{name}, on the same torch function", "s", shortfall * seconds, pyro, 20, True, correct, note)
+        yield Row(f"{name}, on the same torch function", "s", seconds, pyro, 20, True, correct, note)
 
 
 def _evidence(name: str, options: Options, launch: Callable[..., list[Any]], peers: list[str]) -> Row:

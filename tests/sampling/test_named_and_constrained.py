@@ -52,6 +52,50 @@ def test_laws_of_torch_integrate_to_one(law):
     assert_right(gw.log_normalizer(Constrained(law.support, *law.event_shape), law.log_prob, seed=0), 0)
 
 
+def test_a_sparse_simplex_keeps_its_smallest_shares():
+    law = Dirichlet(torch.full((4,), 0.12))
+    assert_right(gw.log_normalizer(Constrained(constraints.simplex, 4), law.log_prob, seed=0), 0)
+
+
+@pytest.mark.parametrize("call", [gw.sample, gw.log_normalizer])
+def test_mass_that_rounds_onto_a_boundary_is_not_converged(call):
+    with pytest.warns(gw.ConvergenceWarning, match="boundary of a constraint"):
+        assert not call(Constrained(constraints.unit_interval), Beta(1.0, 0.1).log_prob, seed=0).converged
+
+
+def test_gradients_pass_through_names_and_constraints():
+    rate = torch.tensor(4.0, requires_grad=True)
+
+    def tilted(p):
+        return p["axis"][:, 2] + 2 * p["rate"].log() - rate * p["rate"]
+
+    size = gw.log_normalizer(SPACE, tilted, seed=0)
+    mean = gw.sample(SPACE, tilted, init=size, seed=0).mean(lambda p: p["rate"])
+    assert abs(torch.autograd.grad(size.value, rate)[0] + 3 / 4) < 0.03
+    assert abs(torch.autograd.grad(mean.value, rate)[0] + 3 / 16) < 0.03
+
+
+def test_a_checkpoint_changes_nothing(tmp_path):
+    def run(**options):
+        return gw.sample(SPACE, log_prob, **QUICK, **options).points["rate"]
+
+    saved, resumed = (run(checkpoint=tmp_path / "run.pt") for _ in range(2))
+    assert torch.equal(saved, resumed) and torch.equal(saved, run())
+
+
+def test_polytopes_and_balls_of_named_parameters():
+    space = gw.Product(a=gw.Euclidean(2), b=gw.Euclidean(1))
+    triangle = gw.Polytope(space, A_eq=torch.ones(1, 3), b_eq=[1.0], lower=0.0)
+    tip = gw.sample(triangle & gw.Sublevel(space, lambda p: 0.5 - p["b"][:, 0]), **QUICK)
+    assert_right(tip.mean()["b"], 2 / 3)
+    assert_right(gw.sample(gw.Ball(space, {"b": [3.0], "a": [1.0, 2]}, 1.0), **QUICK).mean()["b"], 3)
+
+
+def test_the_largest_of_terms_gets_names():
+    best = gw.anneal(SPACE, gw.Max(lambda p: torch.stack([p["rate"] + 1 - p["axis"][:, 2], 4 / p["rate"]], -1)), seed=0)
+    assert abs(best.point["rate"] - 2) < 1e-3
+
+
 def test_factors_without_names_keep_their_layout():
     weights = gw.Power(Constrained(constraints.simplex, 3), 2)
     space = gw.Product(weights, Constrained(constraints.interval(2.0, 6.0)))

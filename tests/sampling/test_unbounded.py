@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 from laws import assert_right
-from torch.distributions import Normal
+from torch.distributions import Normal, StudentT
 
 import torchgeowalk as gw
 from torchgeowalk.kernels.global_moves import FunnelScaling
-from torchgeowalk.sampling import funnels
+from torchgeowalk.sampling import funnels, global_moves
 
 QUICK = {"ess": 1000, "seed": 0}
 
@@ -85,6 +85,64 @@ def test_each_mode_gets_its_weight(centers, widths, given):
     assert_right(draws.mean(lambda x: parts(x).softmax(-1)), 1 / len(widths))
 
 
+def test_a_narrow_mode_among_heavy_tails():
+    def parts(x):
+        return (
+            StudentT(4.0, torch.tensor([[0.0] * 4, [40, -30, 20, 45]]), torch.tensor([[1], [0.3]]))
+            .log_prob(x[:, None])
+            .sum(-1)
+        )
+
+    draws = gw.sample(gw.Euclidean(4), lambda x: parts(x).logsumexp(-1), **QUICK)
+    assert_right(draws.mean(lambda x: parts(x).softmax(-1)), 0.5)
+
+
+def test_distant_modes_beside_a_sphere():
+    parts = gaussians(torch.tensor([[0.0, 0], [200, 50], [-20, 5]]), torch.tensor([1, 0.5, 0.2]))
+    space = gw.Product(axis=gw.Sphere(3), place=gw.Euclidean(2))
+    draws = gw.sample(space, lambda p: 20 * p["axis"][:, 0] + parts(p["place"]).logsumexp(-1), **QUICK)
+    assert_right(draws.mean(lambda p: parts(p["place"]).softmax(-1)), 1 / 3)
+
+
+def test_a_distant_mode_in_a_region():
+    parts = gaussians(torch.tensor([[0.0, 0], [300, 100]]), torch.ones(2))
+    draws = gw.sample(gw.Polytope(gw.Euclidean(2), [[-1.0, 0]], [0.0]), lambda x: parts(x).logsumexp(-1), **QUICK)
+    assert_right(draws.mean(lambda x: x[:, 0] > 100), 2 / 3)
+
+
+def test_a_distant_mode_in_a_batch_is_not_converged():
+    def log_prob(x):
+        return torch.logaddexp(bell(x), bell(x - 200) + torch.tensor([[0.0], [-100]]))
+
+    with pytest.warns(gw.ConvergenceWarning, match="holds no walkers"):
+        assert gw.sample(gw.Euclidean(2), log_prob, batch=2, **QUICK).converged.tolist() == [False, True]
+
+
+def test_a_distant_piece_of_a_region():
+    def level(x):
+        return torch.minimum(x.norm(dim=-1) - 1, (x - torch.tensor([500.0, 200])).norm(dim=-1) - 2)
+
+    assert_right(gw.sample(gw.Sublevel(gw.Euclidean(2), level), **QUICK).mean(lambda x: x[:, 0] > 100), 0.8)
+
+
+def test_one_point_among_many_in_init_keeps_its_mode():
+    centers = torch.stack([torch.zeros(30), 3 * noise(30)])
+    parts, init = gaussians(centers, torch.tensor([1, 0.1])), noise(1000, 30)
+    init[501] = centers[1]
+    draws = gw.sample(gw.Euclidean(30), lambda x: parts(x).logsumexp(-1), init=init, **QUICK)
+    assert_right(draws.mean(lambda x: parts(x).softmax(-1)), 0.5)
+
+
+def test_a_given_mode_that_cannot_be_weighed_is_not_converged(monkeypatch):
+    monkeypatch.setattr(global_moves, "MOST_FIT_NUMBERS", 0)
+
+    def log_prob(x):
+        return torch.logaddexp(300 * (x[:, 0] - 1), 30_000 * (x[:, 1] - 1) + 650)
+
+    with pytest.warns(gw.ConvergenceWarning, match="holds no walkers"):
+        gw.sample(gw.Sphere(260), log_prob, init=torch.eye(260)[:2], walkers=512, draws=8, seed=0)
+
+
 def test_more_modes_than_the_search_can_find():
     parts = gaussians(5 * noise(24, 6), torch.logspace(-0.5, -1.5, 24))
     with pytest.warns(gw.ConvergenceWarning, match="still turning up"):
@@ -121,6 +179,32 @@ def test_a_funnel_with_no_move_is_not_converged(monkeypatch):
     monkeypatch.setattr(funnels, "MOST_FUNNELS", 0)
     with pytest.warns(gw.ConvergenceWarning, match="funnel"):
         gw.sample(gw.Euclidean(6), lambda x: funnel(x, 3), walkers=256, draws=8, thin=1, seed=0)
+
+
+def test_a_centred_hierarchy_whose_descents_run_down_the_neck():
+    """The truth is by quadrature over the log spread, with the groups' means and theirs integrated out."""
+    y, logs = 5 + 0.9 * noise(20), torch.linspace(-12, 3, 2000)
+
+    def log_prob(x):
+        means, mean, spread = x[:, 2:], x[:, :1], x[:, 1]
+        return bell(2 * (y - means)) + bell((means - mean) / spread[:, None].exp()) - 19 * spread - spread.exp()
+
+    variances = (2 * logs).exp() + 0.25
+    weights = (bell(y - y.mean()) / variances - 9.5 * variances.log() + logs - logs.exp()).softmax(0)
+    assert_right(gw.sample(gw.Euclidean(22), log_prob, **QUICK).mean(lambda x: x[:, 1]), weights @ logs)
+
+
+def test_a_posterior_of_much_data_is_drawn_without_gradients():
+    """A Poisson rate's log, whose law is skewed, so that the filter has work to do. The rate is Gamma(8, 1)."""
+    exposures = torch.full((2000,), 1 / 2000)
+
+    def log_prob(x):
+        return 8 * x[:, 0] - (exposures * x.exp()).sum(-1)
+
+    draws = gw.sample(gw.Euclidean(1), log_prob, ess=20_000, seed=0)
+    assert draws.kernel == "Independence()"
+    assert_right(draws.mean(lambda x: torch.cat([x, x.exp()], -1)), torch.tensor([2.01564, 8]))
+    assert_right(gw.sample(gw.Euclidean(1), lambda x: log_prob(x) + x[:, 0], init=draws, **QUICK).mean(torch.exp), 9)
 
 
 def test_a_costly_function_gets_few_points_in_small_chunks():

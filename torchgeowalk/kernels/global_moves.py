@@ -67,6 +67,14 @@ class MixtureProposal(Kernel):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
+class Independence(MixtureProposal):
+    """Those proposals as the only kernel, where the mixture is all but the target."""
+
+    def __repr__(self) -> str:
+        return "Independence()"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
 class RadialScaling(Kernel):
     """Scale the unbounded coordinates about a fixed centre: all of them, or one.
 

@@ -1,8 +1,10 @@
 import math
 from typing import NoReturn
 
+import torch
 from torch import Tensor
-from torch.distributions import biject_to, constraints
+from torch.distributions import StickBreakingTransform, biject_to, constraints
+from torch.nn.functional import logsigmoid, pad
 
 from torchgeowalk import checks
 from torchgeowalk._geoopt import geoopt
@@ -10,6 +12,13 @@ from torchgeowalk.manifolds.base import Manifold
 from torchgeowalk.manifolds.euclidean import Euclidean
 
 _TYPING_ERROR = 1e-3  # of each entry, against the largest: enough for a point typed to three or four decimals
+_LOST = 0.5  # an error in an unconstrained coordinate, which near a boundary is the log of the distance to it
+
+
+def _log_shares(u: Tensor) -> Tensor:
+    """The logs of torch's stick-breaking, whose sum is also its log Jacobian. torch's own loses shares below eps."""
+    u = u - torch.arange(u.shape[-1], 0, -1, dtype=u.dtype, device=u.device).log()
+    return pad(logsigmoid(u), (0, 1)) + pad(logsigmoid(-u).cumsum(-1), (1, 0))
 
 
 class Constrained(Manifold):
@@ -62,10 +71,28 @@ class Constrained(Manifold):
         """The points at unconstrained coordinates, and the log of the Jacobian determinant for each."""
         # In single precision, a simplex would often miss the sum that torch.distributions checks for.
         wide = u.double() if self.transform.codomain.event_dim else u
-        x = self.transform(wide)
+        if self._is_simplex:
+            terms = _log_shares(wide)
+            x = terms.exp().to(u.dtype)
+        else:
+            x = self.transform(wide)
+            x, terms = x.to(u.dtype), self.transform.log_abs_det_jacobian(wide, x)
+        if self._is_simplex or hasattr(self.constraint, "lower_bound"):
+            x = x + torch.finfo(u.dtype).tiny  # an underflow would give 0, where a sparse law's density is infinite
         leading = u.shape[: u.ndim - self.unconstrained.ndim]
-        terms = self.transform.log_abs_det_jacobian(wide, x)
-        return x.to(u.dtype), terms.reshape(*leading, math.prod(terms.shape[len(leading) :])).sum(-1).to(u.dtype)
+        return x, terms.reshape(*leading, math.prod(terms.shape[len(leading) :])).sum(-1).to(u.dtype)
+
+    def is_rounded_away(self, u: Tensor) -> Tensor:
+        """Which points lie nearer the boundary than their dtype can show, so that a function sees other ones."""
+        x = self.constrain(u)[0]
+        if self._is_simplex:
+            return self.flatten(x).amin(-1) < 2 * torch.finfo(x.dtype).tiny
+        errors = self.unconstrained.flatten(self.transform.inv(x.double()) - u).abs()
+        return ~(errors < _LOST).all(-1)
+
+    @property
+    def _is_simplex(self) -> bool:
+        return isinstance(self.transform, StickBreakingTransform)
 
     def unconstrain(self, name: str, x: Tensor) -> Tensor:
         """The coordinates of the user's points, which must be strictly inside."""

@@ -1,11 +1,12 @@
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchgeowalk import checks
-from torchgeowalk.manifolds import Euclidean, Manifold, Sphere, linalg
+from torchgeowalk.manifolds import Euclidean, Manifold, Product, Sphere, linalg
 from torchgeowalk.randomness import Randomness
 from torchgeowalk.regions.base import Region
 
@@ -15,7 +16,7 @@ class Ball(Region):
 
     Args:
         manifold: One with ``has_distance``.
-        center: One point, of shape ``manifold.shape``.
+        center: One point, of shape ``manifold.shape``; for named parameters, a dict.
         radius: Positive. Like the centre, it may be a tensor that requires gradients.
 
     Example:
@@ -29,6 +30,10 @@ class Ball(Region):
         self._attach(manifold)
         if not manifold.has_distance:
             raise ValueError(f"{manifold} has no closed-form distance, so no Ball. Use gw.Sublevel with your own.")
+        if isinstance(center, Mapping) and isinstance(manifold, Product) and manifold.names:
+            if set(center) != set(manifold.names):
+                raise ValueError(f"center must have the keys {list(manifold.names)}, got {list(center)}.")
+            center = manifold.pack(*[center[name] for name in manifold.names])
         self.like = checks.stated(center)
         self.center = manifold.accept("center", checks.tensor("center", center))
         if self.center.shape != manifold.shape:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchgeowalk import verdict
 from torchgeowalk.calls import Call
 from torchgeowalk.gradients.score import Score
+from torchgeowalk.kernels.global_moves import Independence
 from torchgeowalk.sampling.chains import Chains
 from torchgeowalk.sampling.diagnostics import diagnose
 from torchgeowalk.sampling.results import Samples
@@ -23,6 +24,8 @@ TRIAL_DRAWS = 64  # measure the rate of rejection to 12%
 
 
 def _describe(population: Population) -> str:
+    if isinstance(population.kernel, Independence):  # which has no tuning
+        return repr(population.kernel)
     tuning = f"step {float(population.tuning['step'].median()):.3g}"
     tuning += f", {population.tuning['num_steps']} leapfrog steps" if "num_steps" in population.tuning else ""
     tuning += ", shaped" if isinstance(population.target.motion, Preconditioned) else ""

@@ -11,6 +11,7 @@ from torchgeowalk import smc, verdict
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.runtime.memory import memory_of
 from torchgeowalk.sampling.diagnostics import Diagnosis, diagnose
+from torchgeowalk.sampling.near_gaussian import independent
 from torchgeowalk.sampling.warm_up import WarmUp
 from torchgeowalk.smc.adaptation import patience, report
 from torchgeowalk.smc.moves import FUSED, checked
@@ -55,16 +56,17 @@ class Chains:
         self.goal = goal
         self.fixed = draws is not None
         self.exact_thin = thin is not None
-        self.thin = thin or min(warm.thin, max(1, MOST_THINNED_STEPS // (draws or 1)))
-        target = warm.population.target
+        population, usual = (independent(warm.population), 1) if warm.near_gaussian else (warm.population, warm.thin)
+        self.thin = thin or min(usual, max(1, MOST_THINNED_STEPS // (draws or 1)))
+        target = population.target
         self.limit = context.evaluations + patience(target) * (ASKED_PATIENCE if asked else 1)
         # Islands are equal during warm-up. A count that they do not divide drops walkers from each in turn.
-        _, islands, each = warm.population.size
+        _, islands, each = population.size
         index = torch.arange(islands * each, device=target.beta.device)
         kept = index[(index % each) * islands + index // each < walkers]
         self.island = kept // each
-        state = warm.population.state.map(lambda field: field.flatten(1, 2)[:, None, kept])
-        self.population = replace(warm.population, state=state)
+        state = population.state.map(lambda field: field.flatten(1, 2)[:, None, kept])
+        self.population = replace(population, state=state)
         self.restarts = 0
         self.done = False
         self._clear()
@@ -183,8 +185,8 @@ class Chains:
         self.thin *= 2
 
     def latest(self) -> WarmUp:
-        """The walkers as they are now, in their islands, if none was dropped."""
-        if self.warm.population.walkers > len(self.island):
+        """The walkers as they are now, in their islands, if none was dropped and they have kept their kernel."""
+        if self.warm.population.walkers > len(self.island) or self.warm.near_gaussian:
             return self.warm
         state = self.population.state.map(lambda field: field[:, 0].unflatten(1, self.warm.population.size[1:]))
         return replace(self.warm, population=replace(self.population, state=state))

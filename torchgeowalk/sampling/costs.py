@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torchgeowalk.calls import Call
 from torchgeowalk.randomness import Randomness
+from torchgeowalk.runtime.fingerprint import Recorder
 from torchgeowalk.sampling.failures import is_forgiving
 from torchgeowalk.smc.moves import values
 from torchgeowalk.target import Target
@@ -29,10 +30,12 @@ def fitted_to_function(call: Call) -> Call:
     if target.inside(x).all():
         # A fault shows again, and better, when the run tries points of its own.
         measuring = Measuring()
+        # What a checkpoint's recorder computes must not change the run.
+        function = target.function.function if isinstance(target.function, Recorder) else target.function
         with call.driver.no_deadline(), contextlib.suppress(*FAILURES):
             values(call.driver, target, x)  # a first call may fill caches, which a resumed run would find full
             with measuring:
-                values(call.driver, target, x)
+                values(call.driver, target.but(function=function), x)
         target = target.but(footprint=measuring.footprint)
     return replace(call, target=target)
 

@@ -17,7 +17,7 @@ from torchgeowalk.sampling.migration import upgrade
 from torchgeowalk.sampling.pooling import pool
 from torchgeowalk.sampling.results import Result, Samples
 from torchgeowalk.sampling.run import Request, run
-from torchgeowalk.sampling.viewed import ViewedSamples
+from torchgeowalk.sampling.viewed import ViewedSamples, judged_at_boundaries
 from torchgeowalk.sampling.warm_up import WarmUp
 
 
@@ -98,6 +98,7 @@ def sample(
     ):
         call = fitted_to_function(call)
         result = pool(call, run(call, Request(kernel, ess, draws, thin, warm)))
+    result = judged_at_boundaries(result, view, result)
     verdict.warn(result.doubts)
     return result if view is None else ViewedSamples.of(result, view)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchgeowalk.manifolds import Euclidean, linalg
+from torchgeowalk.manifolds import Euclidean
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.minimize.bfgs import descent_paths
 from torchgeowalk.numerics import TINY
@@ -192,14 +192,7 @@ class Search:
         return fits.only(kept)
 
     def _mixture(self, fits: Fits, log_weights: Tensor) -> Mixture:
-        if fits.rows.shape[1] == 1:
-            roots, inverses = fits.rows, 1 / fits.rows
-        else:
-            upper = torch.linalg.qr(fits.rows, mode="r")[1]
-            roots = (upper * upper.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-1)).mT
-            inverses = torch.linalg.solve_triangular(roots, linalg.eye(roots), upper=False)
-        centers = fits.centers[:, self.potential.axes]
-        return Mixture(self.free, *(part.to(centers.dtype)[None] for part in (centers, roots, inverses, log_weights)))
+        return Mixture.of_rows(self.free, fits.centers[:, self.potential.axes], fits.rows, log_weights)
 
     def _screen(self) -> tuple[Tensor, Tensor]:
         """Of many positions, those furthest above the prediction for their depth, and the highest that are above it."""

@@ -1,16 +1,36 @@
 """Draws of named or constrained parameters."""
 
 import operator
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchgeowalk import checks
+from torchgeowalk import checks, verdict
 from torchgeowalk.functions import Function
-from torchgeowalk.sampling.results import Samples
+from torchgeowalk.sampling.results import Result, Samples
 from torchgeowalk.views import View
+
+ROUNDED_SHARE = 5e-4  # of the draws. Past the last number the density seems to fall fast, so some 1% of mass is lost
+_ROUNDED = (
+    "Draws lie nearer the boundary of a constraint than {dtype} can show, so mass there is lost. Use "
+    "dtype=torch.float64, or write the density in unconstrained coordinates."
+)
+_Result = TypeVar("_Result", bound=Result)
+
+
+@torch.no_grad()
+def judged_at_boundaries(result: _Result, view: View | None, draws: Samples | None) -> _Result:
+    """The result, not converged if the plain ``draws`` behind it show that rounding has cut off part of a density."""
+    if view is None or draws is None:
+        return result
+    shares = view.is_rounded_away(draws.points).flatten(-2).float().mean(-1)
+    doubts = verdict.doubts((shares > ROUNDED_SHARE, _ROUNDED.format(dtype=draws.points.dtype)))
+    if not doubts:
+        return result
+    converged = result.converged & verdict.converged(doubts, draws.batch, torch.as_tensor(result.converged).device)
+    return replace(result, converged=converged, doubts=result.doubts + verdict.messages(doubts, draws.batch))
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

@@ -45,7 +45,7 @@ def warm_start(
     if _has_new_mass(context, population, earlier, ess):
         return None
     smc.move(context, population, earlier.thin, compile=False)
-    return replace(earlier, population=population)
+    return replace(earlier, population=population, near_gaussian=False)
 
 
 def _is_reusable(context: Context, target: Target, earlier: WarmUp, kernel: Kernel | None, walkers: int | None) -> bool:

@@ -14,6 +14,7 @@ from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling.funnels import add_funnel_moves, deep_funnels
 from torchgeowalk.sampling.global_moves import add_blind_moves, add_global_moves
 from torchgeowalk.sampling.located import locate, starved_modes, unfinished
+from torchgeowalk.sampling.near_gaussian import suits_independence, take_long_strides
 from torchgeowalk.sampling.poles import add_wall_scaling
 from torchgeowalk.sampling.reference import wider_reference
 from torchgeowalk.sampling.tails import flat_direction, improper
@@ -45,6 +46,8 @@ class WarmUp:
     doubts: list[Doubt]
     #: Far-flung points and minor peaks, and their energies above the walkers'.
     probes: tuple[Tensor, Tensor] | None = None
+    #: Whether to draw by independent proposals from one Gaussian, in place of the walkers' kernel.
+    near_gaussian: bool = False
 
 
 class WarmingUp:
@@ -75,6 +78,7 @@ class WarmingUp:
         self.thin = 1
         self.doubts: list[Doubt] = []
         self.probes: tuple[Tensor, Tensor] | None = None
+        self.near_gaussian = False
 
     @property
     def done(self) -> bool:
@@ -84,10 +88,10 @@ class WarmingUp:
         self.phase = getattr(self, self.phase)()
 
     def result(self) -> WarmUp:
-        return WarmUp(self.population, self.thin, self.doubts, self.probes)
+        return WarmUp(self.population, self.thin, self.doubts, self.probes, self.near_gaussian)
 
     def state_dict(self) -> dict[str, Any]:
-        names = "phase", "stages", "mixed", "fitted", "finished", "peaks", "thin", "probes"
+        names = "phase", "stages", "mixed", "fitted", "finished", "peaks", "thin", "probes", "near_gaussian"
         state = {name: getattr(self, name) for name in names}
         state["doubts"] = [tuple(doubt) for doubt in self.doubts]
         return state | {"hot": save_target(self.hot), "population": smc.save_population(self.population)}
@@ -196,7 +200,8 @@ class WarmingUp:
         return "select_kernel"
 
     def select_kernel(self) -> str:
-        self.population = select_kernel(self.context, self.population, free=self.kernel is None)
+        if not (self.fitted and take_long_strides(self.context, self.population)):
+            self.population = select_kernel(self.context, self.population, free=self.kernel is None)
         return "freeze"
 
     def freeze(self) -> str:
@@ -218,6 +223,7 @@ class WarmingUp:
         self.thin = max(1, round(half * min(4, math.log(DRAW_CORRELATION) / math.log(correlation))))
         # Walkers that helped to tune their own moves are slightly biased.
         smc.move(context, population, 2 * self.thin, compile=False)
+        self.near_gaussian = self.fitted and self.kernel is None and suits_independence(context, population)
         x = self._probe_points()
         self.probes = x, heights(context, population, x)
         return "done"

@@ -48,6 +48,18 @@ class Mixture:
         inverse = torch.linalg.solve_triangular(roots, linalg.eye(roots), upper=False)
         return Mixture(parametrization, centers, roots.to(q.dtype), inverse.to(q.dtype), q.new_zeros(len(q), 1))
 
+    @staticmethod
+    def of_rows(parametrization: Parametrization, centers: Tensor, rows: Tensor, log_weights: Tensor) -> "Mixture":
+        """One problem's, in the dtype of ``centers (k, size)``. ``rows`` holds a deviation in each row, or is one."""
+        if rows.shape[1] == 1:
+            roots, inverses = rows, 1 / rows
+        else:
+            upper = torch.linalg.qr(rows, mode="r")[1]
+            roots = (upper * upper.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-1)).mT
+            inverses = torch.linalg.solve_triangular(roots, linalg.eye(roots), upper=False)
+        parts = (part.to(centers.dtype)[None] for part in (centers, roots, inverses, log_weights))
+        return Mixture(parametrization, *parts)
+
     def merged(self, chosen: Tensor, log_weights: Tensor) -> "Mixture":
         """One problem's mixture, of the ``chosen`` problems' Gaussians."""
         parts = (part[chosen].transpose(0, 1) for part in (self.centers, self.roots, self.inverse_roots))

@@ -26,6 +26,7 @@ from torchgeowalk.sampling.costs import fitted_to_function
 from torchgeowalk.sampling.pooling import pool
 from torchgeowalk.sampling.run import Request, run
 from torchgeowalk.sampling.sample import points_of, without_earlier
+from torchgeowalk.sampling.viewed import judged_at_boundaries
 from torchgeowalk.smc import ISLANDS, Population
 from torchgeowalk.target import Geodesics
 from torchgeowalk.volume.basins import deepest_points, starting_at
@@ -139,8 +140,9 @@ def log_normalizer(
         Del Moral, Doucet and Jasra (2006), Sequential Monte Carlo samplers.
     """
     checks.function("log_prob", log_prob)
-    with in_plain_terms(space, log_prob, Options.among(locals())) as (_, space, log_prob, options):
-        result = normalise("log_normalizer", space, log_prob, stderr, options).estimate
+    with in_plain_terms(space, log_prob, Options.among(locals())) as (view, space, log_prob, options):
+        result, draws, _ = normalise("log_normalizer", space, log_prob, stderr, options)
+    result = judged_at_boundaries(result, view, draws)
     verdict.warn(result.doubts)
     return result
 
