@@ -119,7 +119,8 @@ def numpyro_chain(name: str, seed: int) -> Chain:
     advance = jax.jit(lambda state: jax.lax.scan(recorded, state, length=CHUNK))
     seconds, gradients = [], []
     for count, limit in ((WARM_UP, WARMING_SECONDS), (DRAWS, DRAWING_SECONDS)):
-        draws, steps = [], 0
+        draws: list[ndarray] = []
+        steps = 0
         while CHUNK * len(draws) < count and time.perf_counter() - began < limit:
             state, (z, num_steps) = advance(state)
             draws.append(numpy.asarray(z))

@@ -149,6 +149,11 @@ def test_more_modes_than_the_search_can_find():
         gw.sample(gw.Euclidean(6), lambda x: parts(x).logsumexp(-1), walkers=256, **QUICK)
 
 
+def test_a_ring_is_not_countless_modes():
+    draws = gw.sample(gw.Euclidean(3), lambda x: bell((x.norm(dim=-1, keepdim=True) - 10) / 0.2), **QUICK)
+    assert_right(draws.mean(lambda x: (x / x.norm(dim=-1, keepdim=True)).square()), 1 / 3)
+
+
 def funnel(x, spread=1.5):
     """Neal's, about a mean that is itself a parameter."""
     return bell(x[:, :1] / spread) + bell(x[:, 1:2] - 20) + bell((x[:, 2:] - x[:, 1:2]) / x[:, :1].exp()) - 4 * x[:, 0]
@@ -196,7 +201,7 @@ def test_a_centred_hierarchy_whose_descents_run_down_the_neck():
 
 def test_a_posterior_of_much_data_is_drawn_without_gradients():
     """A Poisson rate's log, whose law is skewed, so that the filter has work to do. The rate is Gamma(8, 1)."""
-    exposures = torch.full((2000,), 1 / 2000)
+    exposures = torch.full((5000,), 1 / 5000)
 
     def log_prob(x):
         return 8 * x[:, 0] - (exposures * x.exp()).sum(-1)

@@ -14,6 +14,7 @@ from torchgeowalk.sampling.located import unfinished
 from torchgeowalk.sampling.modes import (
     MOST_FIT_NUMBERS,
     SCREENED_DIMS,
+    any_deserted,
     can_search,
     find_modes,
     fit_modes,
@@ -55,14 +56,18 @@ def add_global_moves(
         return population, verdict.doubts((lost, _LOST)), None
     if not (free or isinstance(target.motion, Preconditioned)):
         return population, [], None
-    modes, peaks, missed, more = find_modes(context, population, hot, init, far_leads(context, population), ess, even)
+    leads = far_leads(context, population)
+    modes, peaks, surplus, missed, growing = find_modes(context, population, hot, init, leads, ess, even)
     # Walkers that mix, and yet seem to lie in countless basins, are on one curved ridge.
-    if len(modes) == 1 or (mixed and (not missed or (more and target.manifold.dim > SCREENED_DIMS))):
+    if len(modes) == 1 or (mixed and (not missed or (len(surplus) and target.manifold.dim > SCREENED_DIMS))):
         return population, [], peaks[None]
     if len(modes) * target.manifold.dim**2 > MOST_FIT_NUMBERS:
         return population, verdict.doubts((missed, _UNWEIGHED)), peaks[None]
     population, doubts = _add_mixture_proposal(context, population, modes, missed, even)
-    return population, doubts + (unfinished(context, population) if more and not doubts else []), peaks[None]
+    doubts = [] if len(surplus) else doubts  # shares among only some of the modes are too high
+    if not doubts and (growing or any_deserted(context, population, surplus)):
+        doubts = unfinished(context, population)
+    return population, doubts, peaks[None]
 
 
 def add_blind_moves(context: Context, population: Population, mixed: bool) -> tuple[bool, bool]:

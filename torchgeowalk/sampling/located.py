@@ -25,7 +25,7 @@ from torchgeowalk.smc.selection import first_kernel
 from torchgeowalk.target import HOT, FittedReference, Reference, Target
 
 SUSPECT_WIDTH = 1e3  # a Gaussian that is wider may lie along a line on which only rounding changes the density
-DIFFERENCED_DIMS = 32  # at most, for a search without gradients, whose fits take the square of this in evaluations
+DIFFERENCED_DIMS = 64  # at most, for a search without gradients, whose fits take the square of this in evaluations
 MOST_REDRAWS = 64  # of the first walkers, which fills the islands if one draw in twenty has mass
 
 
@@ -35,7 +35,7 @@ class Located(NamedTuple):
     #: A law that holds the mass. On a flat space, walkers are drawn from a closer one.
     broad: Reference
     population: Population | None = None
-    #: Whether the search ended because no more modes turned up.
+    #: Whether the search ended because no more separate modes turned up.
     finished: bool = True
 
 
@@ -65,8 +65,10 @@ def locate(
             return Located(x[:, 0, :1], Reference.around(manifold, x[:, 0]), population)
     first = search.peaks()  # which may differ in their bounded coordinates alone, and would then be merged
     finished = search.complete()
-    if not manifold.flat or (kernel is not None and kernel.shaped is False):
-        return Located(torch.cat([search.peaks(), first])[None], search.reference(), finished=finished)
+    # Walkers from only some of the modes would have to find the rest, where tempering fills them all.
+    if not (finished and manifold.flat) or (kernel is not None and kernel.shaped is False):
+        peaks = torch.cat([search.peaks(), first])[None]
+        return Located(peaks, search.reference(), finished=finished or search.is_on_a_ridge())
     if search.outgrows_peak():
         return Located(search.peaks()[None], search.reference())
     mixture, peaks = search.mixture(), search.peaks()
@@ -77,7 +79,7 @@ def locate(
         population.global_moves = (MixtureProposal(mixture),)
     if len(peaks) > 1:
         population.centers = manifold.flatten(peaks)[None]
-    return Located(peaks[None], search.reference(), population, finished)
+    return Located(peaks[None], search.reference(), population)
 
 
 def _draws(context: Context, hot: Target, count: int, peaks: Tensor) -> Tensor:

@@ -74,25 +74,40 @@ def lost_modes(context: Context, population: Population, hot: Target, init: Tens
     else:
         x = torch.cat(starts, 1)[:, None]
         energies = smc.evaluate(context, target, x).energy
-
-    def cut_off(x: Tensor, heights: Tensor, others: slice) -> Tensor:
-        nearest = torch.cdist(manifold.features(x), manifold.features(walkers[:, others])).argmin(-1)[:, None]
-        ends, tops = (take(field[:, None, others], nearest)[:, 0] for field in (walkers, levels))
-        return ~is_joined(context, target, x, ends, torch.maximum(heights, tops))
-
-    lost = cut_off(x[:, 0], energies[:, 0], slice(None)) & (energies[:, 0] <= levels.median(-1, keepdim=True).values)
+    lost = _cut_off(context, target, x[:, 0], energies[:, 0], walkers, levels)
+    lost &= energies[:, 0] <= levels.median(-1, keepdim=True).values
     # Where the law is thin and curved, walkers seem cut off from each other too, and the test says nothing.
     some = 3 * BATCH_STARTS // 2
-    return lost.any(-1) & ~cut_off(walkers[:, :some], levels[:, :some], slice(some, None)).any(-1)
+    apart = _cut_off(context, target, walkers[:, :some], levels[:, :some], walkers[:, some:], levels[:, some:])
+    return lost.any(-1) & ~apart.any(-1)
+
+
+def _cut_off(context: Context, target: Target, x: Tensor, heights: Tensor, walkers: Tensor, levels: Tensor) -> Tensor:
+    """Whether a ridge parts each point ``(problems, k, *shape)`` from the nearest walker. Both come with energies."""
+    nearest = torch.cdist(target.manifold.features(x), target.manifold.features(walkers)).argmin(-1)[:, None]
+    ends, tops = (take(field[:, None], nearest)[:, 0] for field in (walkers, levels))
+    return ~is_joined(context, target, x, ends, torch.maximum(heights, tops))
+
+
+def any_deserted(context: Context, population: Population, peaks: Tensor) -> bool:
+    """Whether one of the ``peaks (k, *shape)`` is above most walkers, and cut off from the nearest of them."""
+    if not len(peaks):
+        return False
+    target, walkers, levels = population.target.plain(), population.state.point, population.state.energy.flatten(1)
+    heights = smc.evaluate(context, target, peaks[None, None]).energy[:, 0]
+    deserted = _cut_off(context, target, peaks[None], heights, walkers.flatten(1, 2), levels)
+    return bool((deserted & (heights <= levels.median())).any())
 
 
 class Found(NamedTuple):
     #: One point ``(k, *shape)`` in each mode, and every peak that was seen.
     modes: Tensor
     peaks: Tensor
-    #: Whether some mode holds no walker, and whether there are likely to be more modes than these.
+    #: The peaks in further modes, if there were too many.
+    surplus: Tensor
+    #: Whether some mode holds no walker, and whether the last of several rounds still found new ones.
     missed: bool
-    more: bool
+    growing: bool = False
 
 
 def find_modes(
@@ -112,13 +127,13 @@ def find_modes(
     found = _basins(context, population, torch.cat([*starts, seeds]), sloped, even)
     # Where tempering has lost one mode, there may well be narrower ones, so the search goes on, and harder.
     for _ in range(MORE_ROUNDS):
-        if found.more or not found.missed:
+        if len(found.surplus) or not found.missed:
             return found
         seeds = mode_seeds(context, target, hot, affordable(target, HARDER * SCREEN_WORK, (0, HARDER * most)), SEEDS)[0]
         known, found = len(found.modes), _basins(context, population, torch.cat([found.modes, seeds]), sloped, even)
         if len(found.modes) <= known:
             return found
-    return found._replace(more=True)
+    return found._replace(growing=True)
 
 
 def _basins(context: Context, population: Population, starts: Tensor, sloped: bool, even: bool) -> Found:
@@ -150,7 +165,7 @@ def _basins(context: Context, population: Population, starts: Tensor, sloped: bo
             modes.append(walkers[residents[0]])
             missed = True
         left[members] = False
-    return Found(torch.stack(modes), x, missed, bool(left.any()))
+    return Found(torch.stack(modes), x, x[left], missed)
 
 
 def is_sloped(context: Context, population: Population) -> bool:

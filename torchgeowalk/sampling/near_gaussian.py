@@ -14,15 +14,15 @@ from torchgeowalk.smc import Population
 from torchgeowalk.target import Mixture, Preconditioned
 
 MOST_STEPS = 2  # in a trajectory that is tried
-ROUND = 0.8  # the least curvature, in units of the walkers' spread; a Gaussian's is 1
+ROUND = 0.7  # the least curvature, in units of the walkers' spread; a Gaussian's measures 0.75 to 1
 COSTLY = 2**11  # numbers for each point, from which the function is most of a step's work
 GOOD_ACCEPTANCE = 0.7  # of independent proposals. With less, some walkers stick where the Gaussian is too thin
 WIDE_SHARE, WIDER = 0.1, 1.5  # of the proposals are wider, by so many over the root of the dimension, for the tails
 
 
-def _is_round(population: Population) -> bool:
+def _needs_only_dynamics(population: Population) -> bool:
     shaped = isinstance(population.kernel, Hamiltonian) and isinstance(population.target.motion, Preconditioned)
-    return shaped and not population.global_moves and bool(population.tuning["curvature"].min() >= ROUND)
+    return shaped and not population.global_moves
 
 
 def take_long_strides(context: Context, population: Population) -> bool:
@@ -30,7 +30,7 @@ def take_long_strides(context: Context, population: Population) -> bool:
 
     Tuning lengthens the step a little at a time, and so may never learn that one step crosses such a well.
     """
-    if not _is_round(population):
+    if not _needs_only_dynamics(population) or population.tuning["curvature"].min() < ROUND:
         return False
     kernel, tuning = population.kernel, population.tuning
     for count in range(1, min(MOST_STEPS + 1, tuning["num_steps"])):
@@ -46,7 +46,7 @@ def take_long_strides(context: Context, population: Population) -> bool:
 
 def suits_independence(context: Context, population: Population) -> bool:
     """Whether proposals from one Gaussian, which need no gradient, are worth having and are mostly accepted."""
-    if population.target.footprint.numbers < COSTLY or not _is_round(population):
+    if population.target.footprint.numbers < COSTLY or not _needs_only_dynamics(population):
         return False
     trial = independent(population)
     return trial is not population and bool(

@@ -19,7 +19,16 @@ from torchgeowalk.minimize.bfgs import descent_paths
 from torchgeowalk.numerics import TINY
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling.costs import affordable
-from torchgeowalk.sampling.laplace import DENSE_DIMS, PROBES, WIDEST, Gaussians, Potential, axis_widths, fit_gaussians
+from torchgeowalk.sampling.laplace import (
+    DENSE_DIMS,
+    LEAST_GAIN,
+    PROBES,
+    WIDEST,
+    Gaussians,
+    Potential,
+    axis_widths,
+    fit_gaussians,
+)
 from torchgeowalk.sampling.mode_seeds import far_apart
 from torchgeowalk.sampling.starts import SCALES, descend_from, energies_at, log_spaced
 from torchgeowalk.target import Mixture, Reference, Target
@@ -39,6 +48,7 @@ EXPLAINED = 0.7  # of the mass found must be that of the peaks, for tempering to
 MOST_ROUNDING = 0.25  # of a variance, that rounding may add to the draws of a Gaussian that is weighed
 NEGLIGIBLE, RELEVANT, PATCH_SHARE = 1e-7, 1e-3, 0.02  # shares of the mass: to drop a peak, to mind it, to keep a patch
 MOST_PATCHES, MOST_GAUSSIANS, MOST_ROUNDS = 6, 256, 8
+RIDGE_PEAKS = 12  # beyond which the peaks may be one level ridge, and from which that is judged
 COMMON = 3  # starts in the rarest basin. With fewer, others as rare were likely missed (Good 1953)
 EVEN_SHARE = 0.2  # of a mixture's weight is spread evenly, in case the masses are misjudged
 BROADER = 2.0  # than the Gaussians is the law that guards their tails
@@ -107,9 +117,28 @@ class Search:
             hits = self.fits.hits[self._relevant()]
             if len(hits) <= 1 or (len(hits) <= known and hits.min() >= COMMON):
                 return True
-            if len(self.fits.mass) >= MOST_GAUSSIANS:
+            if len(self.fits.mass) >= MOST_GAUSSIANS or (len(hits) > RIDGE_PEAKS and self.is_on_a_ridge()):
                 break
         return False
+
+    def is_on_a_ridge(self) -> bool:
+        """Whether most peaks are not isolated, as on a ring: a descent from a deviation away stays there, as high."""
+        fits = self.fits.only(self._relevant().nonzero()[:RIDGE_PEAKS, 0])
+        if not len(fits.mass) or fits.rows.shape[1] == 1:
+            return False
+        widest = fits.rows.take_along_dim(fits.rows.norm(dim=-1).argmax(-1)[:, None, None], 1)
+        aside = self.potential.shifted(fits.centers, widest)
+        ends = self._descended(torch.where(self.potential(aside).isfinite(), aside[:, 0], fits.centers))
+        shifts = Gaussians(*fits[:3]).standardise((ends - fits.centers)[:, None, self.potential.axes].double())
+        x = self.parametrization.lower(torch.cat([ends, fits.centers]))[0]
+        there, here = energies_at(self.context, self.target, x, x[-1]).chunk(2)
+        level = (shifts.norm(dim=-1)[:, 0] > 0.5) & ((there - here).abs() < LEAST_GAIN)
+        return bool(2 * level.sum() > len(level))
+
+    def _descended(self, q: Tensor) -> Tensor:
+        x, plain = self.parametrization.lower(q)[0], self.target.plain()
+        ends = descent_paths(self.context, plain, x, CONFIRMING_ITERATIONS, CONFIRMING_TOLERANCE)[0][-1]
+        return self.parametrization.lift(ends, self.context.random)
 
     def _with_mass(self, q: Tensor) -> Tensor:
         return q[self.potential(q[None])[0].isfinite()] if len(q) else q
@@ -141,10 +170,8 @@ class Search:
 
     def _confirmed(self, gaussians: Gaussians) -> Gaussians:
         """Straight steps gain little along a thin, curved ridge. A fresh descent leaves that, and stays at a peak."""
-        peaks, context = Gaussians(*[field[gaussians.peaked] for field in gaussians]), self.context
-        x = self.parametrization.lower(peaks.centers)[0]
-        ends = descent_paths(context, self.target.plain(), x, CONFIRMING_ITERATIONS, CONFIRMING_TOLERANCE)[0][-1]
-        shifts = (self.parametrization.lift(ends, context.random) - peaks.centers)[:, None, self.potential.axes]
+        peaks = Gaussians(*[field[gaussians.peaked] for field in gaussians])
+        shifts = (self._descended(peaks.centers) - peaks.centers)[:, None, self.potential.axes]
         stayed = peaks.standardise(shifts.double()).abs().amax((1, 2)) < 1
         return gaussians._replace(peaked=gaussians.peaked.masked_scatter(gaussians.peaked, stayed))
 
