@@ -52,7 +52,7 @@ class Mixture:
     def of_rows(parametrization: Parametrization, centers: Tensor, rows: Tensor, log_weights: Tensor) -> "Mixture":
         """One problem's, in the dtype of ``centers (k, size)``. ``rows`` holds a deviation in each row, or is one."""
         if rows.shape[1] == 1:
-            roots, inverses = rows, 1 / rows
+            roots, inverses = rows.abs(), 1 / rows.abs()
         else:
             upper = torch.linalg.qr(rows, mode="r")[1]
             roots = (upper * upper.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-1)).mT
