@@ -10,6 +10,7 @@ from torchgeowalk.kernels import Hamiltonian
 from torchgeowalk.kernels.global_moves import Independence
 from torchgeowalk.kernels.hamiltonian import LONGEST_STEP, LONGEST_TRAJECTORY
 from torchgeowalk.runtime.context import Context
+from torchgeowalk.sampling.laplace import DENSE_DIMS
 from torchgeowalk.smc import Population
 from torchgeowalk.target import Mixture, Preconditioned
 
@@ -46,7 +47,9 @@ def take_long_strides(context: Context, population: Population) -> bool:
 
 def suits_independence(context: Context, population: Population) -> bool:
     """Whether proposals from one Gaussian, which need no gradient, are worth having and are mostly accepted."""
-    if population.target.footprint.numbers < COSTLY or not _needs_only_dynamics(population):
+    target = population.target
+    whole = target.manifold.flat and target.region is None and not target.batch
+    if not (whole and target.footprint.numbers >= COSTLY and _needs_only_dynamics(population)):
         return False
     trial = independent(population)
     return trial is not population and bool(
@@ -62,11 +65,13 @@ def independent(population: Population) -> Population:
     state, parametrization = population.state, population.target.parametrization
     assert state.force is not None and parametrization is not None
     q, forces = state.position.flatten(0, 2).double(), state.force.flatten(0, 2).double()
+    if len(q) < 2 * parametrization.dim or parametrization.dim > DENSE_DIMS:
+        return population
     # The offsets are ``z @ shape``, for orthonormal ``z``.
     z, shape = torch.linalg.qr(q - q.mean(0))
     hessian = z.T @ forces @ shape.T
     lower, failed = torch.linalg.cholesky_ex((hessian + hessian.T) / 2)
-    if failed or len(q) < 2 * parametrization.dim:
+    if failed:
         return population
     rows = torch.linalg.solve_triangular(lower, shape, upper=False)
     center = q.mean(0) - forces.mean(0) @ rows.T @ rows

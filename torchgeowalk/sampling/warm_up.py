@@ -223,7 +223,7 @@ class WarmingUp:
         self.thin = max(1, round(half * min(4, math.log(DRAW_CORRELATION) / math.log(correlation))))
         # Walkers that helped to tune their own moves are slightly biased.
         smc.move(context, population, 2 * self.thin, compile=False)
-        self.near_gaussian = self.fitted and self.kernel is None and suits_independence(context, population)
+        self.near_gaussian = self.kernel is None and suits_independence(context, population)
         x = self._probe_points()
         self.probes = x, heights(context, population, x)
         return "done"
