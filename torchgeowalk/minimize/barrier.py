@@ -15,6 +15,7 @@ from torchgeowalk.numerics import TINY
 
 WALLS = 128  # the most whose curvature is worked out
 FADE = 0.03  # of the barrier's weight, each time that an island settles
+LOOSE = 0.1  # of the learned curvature: if no wall adds more, none holds the island, and the weight fades twice as fast
 SPENT = 1 / 8  # roundings: a lighter barrier no longer moves the minimum
 TO_THE_WALL = 0.95  # the most of the way that a trial goes
 DAMPING = 0.2  # Powell's: the learned curvature falls to no less than this share in a trial
@@ -58,6 +59,7 @@ class BarrierBFGS(BFGS):
         across = inverse.apply(normals)
         give = (room * room / state["weight"]).mT
         factors = torch.linalg.lu_factor_ex(torch.baddbmm(give.squeeze(-1).diag_embed(), across, normals.mT))[:2]
+        state["grip"] = ((across * normals).sum(-1) / give.squeeze(-1)).amax(-1)
         pull, forces = g, torch.zeros_like(give)
         for _ in range(2):  # near a wall the first pass cancels nearly all of g, and the second mends its rounding
             forces = torch.linalg.lu_solve(*factors, across @ pull.mT - give * forces).nan_to_num(0, 0, 0)
@@ -91,8 +93,9 @@ class BarrierBFGS(BFGS):
         # The barrier is spent once it is lost in the value's rounding, or holds an island a rounding from a wall.
         force = torch.linalg.vector_norm(state["g"], dim=(1, 2)) * problem.resolution(state["x"])
         rounding = torch.maximum(torch.finfo(f.dtype).eps * f.abs(), force).clamp_min(TINY)
-        fade = (settled | (gain < weight)) & (weight > SPENT * rounding)
-        state["weight"] = torch.where(fade, FADE * weight, weight).view(-1, 1, 1)
+        loose = state["grip"] < LOOSE
+        fade = (settled | (gain < weight) | loose) & (weight > SPENT * rounding)
+        state["weight"] = torch.where(fade, torch.where(loose, FADE**2, FADE) * weight, weight).view(-1, 1, 1)
         state["t"] = state["t"].masked_fill(fade.view(-1, 1, 1), 1)
         state["idle"] = state["idle"].masked_fill(fade, 0)
         return settled & ~fade, outlook + 2 * state["nearest"].shape[-1] * weight

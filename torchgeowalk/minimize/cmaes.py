@@ -30,6 +30,7 @@ LARGEST_LOG_GROWTH = 0.7  # the step at most doubles in a generation
 PATIENCE = 60  # generations without a lower median, and as many more for each dimension per walker
 SLACK = 5  # spreads by which a narrow island may still fall
 HOPELESS = 50  # spreads above the best, from which it will not come back
+FRUGAL_HOPELESS = 2000  # the same for small populations, which creep along valleys while they learn their shape
 RESOLVED = 10  # spreads in the tolerance, for an island that only repeats a known value
 NARROW = 2e-3  # of the spread over the region: an island this narrow has chosen its basin
 TIED = 0.6  # the share of equal values at which ranks say nothing
@@ -89,7 +90,7 @@ def _fewest_walkers(problem: Problem) -> int:
 def population(problem: Problem, growths: float = 0) -> int:
     """A call costs more than a walker, so this starts at twice the usual size, unless the budget is tight."""
     fewest, manifold = _fewest_walkers(problem), problem.manifold
-    wanted = 2 * fewest * GROWTH ** min(growths, MOST_GROWTHS)
+    wanted = (1 if problem.frugal else 2) * fewest * GROWTH ** min(growths, MOST_GROWTHS)
     affordable = problem.remaining / (FEWEST_GENERATIONS + 4 * manifold.dim)
     return problem.walkers or int(max(fewest, min(wanted, affordable, problem.capacity(4 * manifold.size))))
 
@@ -159,7 +160,7 @@ class CMAES(Solver):
         )
         if not problem.objective.noisy and done.any():
             progress = _credit_visits(problem, state["lowest"][:, 0], progress)
-        elif "memory" in state and not problem.objective.noisy:
+        elif "memory" in state and not (problem.objective.noisy or problem.frugal):
             narrow = (spread > 0) & (spread < NARROW * problem.per_island(problem.spread, len(spread)))
             if narrow.all():  # the basin is chosen, so there is no more ruggedness to average away
                 state["walkers"] = min(state["walkers"], max(population(problem), 3))
@@ -171,7 +172,7 @@ class CMAES(Solver):
         best, ended, tolerance = problem.standings(len(values))
         lowest = values.amin(-1)
         follows = (lowest > ended - tolerance) | (lowest - SLACK * spread > best)
-        hopeless = lowest - HOPELESS * spread > best + tolerance
+        hopeless = lowest - (FRUGAL_HOPELESS if problem.frugal else HOPELESS) * spread > best + tolerance
         ties = (values.sort(-1)[0].diff(dim=-1) == 0).sum(-1)
         rounded = (ties > TIED * state["walkers"]) & (state["idle"] > 0)
         pointless = (spread > 0) & (hopeless | (follows & (RESOLVED * spread < tolerance)))

@@ -15,6 +15,7 @@ from torchgeowalk.minimize.objective import Objective, pick
 # Draws for each screened start, which find narrow basins in few dimensions and little in many:
 # SCREEN_QUADRATIC / dim² + SCREEN_LINEAR / dim, at most MOST_DRAWS, and at most the budget over FEWEST_STARTS.
 SCREEN_QUADRATIC, SCREEN_LINEAR, MOST_DRAWS, FEWEST_STARTS = 400, 64, 48, 40
+FRUGAL_DIMENSIONS, FRUGAL_BUDGET = 100, 50  # the most for differences, and the fewest that the budget must allow for
 LEAST_PATIENCE = 0.1  # still some 30,000 evaluations of each problem without progress
 STATE_NUMBERS = 2**24  # in the state of one round
 SMALLEST_SHARE = 1e-3  # of the least size: a point nearer to the origin than this is resolved no better
@@ -37,7 +38,10 @@ class Problem:
     its archive stays empty, because its objective may change with every step.
     """
 
-    _SAVED = ("gradient", "spread", "range", "plateau", "flat", "graded", "calibrated", "unused", "given", "least_size")
+    _SAVED = (
+        *("gradient", "smooth", "separable", "spread", "range", "plateau", "flat", "graded", "calibrated"),
+        *("unused", "given", "least_size"),
+    )
 
     def __init__(
         self,
@@ -55,6 +59,8 @@ class Problem:
         self.extent = extent
         #: Whether the objective has a gradient, and whether the region's walls have.
         self.gradient = self.barrier = False
+        #: Whether a ``frugal`` run has found it to have few wells on a line, and to be a sum over its coordinates.
+        self.smooth = self.separable = False
         #: For each problem: the deviation of its values over the region, and their range.
         self.spread = self.range = self.archive.tolerance
         #: The value of most of the survey's points, if they shared one, and whether all did.
@@ -95,6 +101,12 @@ class Problem:
     def descends(self) -> bool:
         """Whether a descent can reach every minimum. It cannot follow a wall that it cannot see."""
         return self.gradient and (self.region is None or (self.barrier and not self.region.has_oracle))
+
+    @property
+    def frugal(self) -> bool:
+        """Whether there are only values, and they are rationed. Then fewer of them are worth many more calls."""
+        dim, budget = self.manifold.dim, self.objective.context.budget
+        return not self.gradient and dim <= FRUGAL_DIMENSIONS and FRUGAL_BUDGET * (dim + 1) <= budget < math.inf
 
     @property
     def remaining(self) -> float:

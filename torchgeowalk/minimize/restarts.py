@@ -33,14 +33,19 @@ class Restarts:
     Args:
         solvers: Each with its share of the effort. The first round of the first runs alone, which may be enough.
         polisher: By default each solver polishes for itself.
+        openers: So many solvers run a first round alone, one after another. None leads until the next has had one.
         ceiling: The longer the best stands, the more the other solvers are worth a try, up to this share.
     """
 
     def __init__(
-        self, solvers: Sequence[tuple[Solver, float]], polisher: Solver | None = None, ceiling: float = 0.0
+        self,
+        solvers: Sequence[tuple[Solver, float]],
+        polisher: Solver | None = None,
+        ceiling: float = 0.0,
+        openers: int = 0,
     ) -> None:
-        self.solvers, self.polisher, self.ceiling = solvers, polisher, ceiling
-        clocks = [0.0] + [FIRST_STEP_EFFORT / share for _, share in solvers[1:]]
+        self.solvers, self.polisher, self.ceiling, self.openers = solvers, polisher, ceiling, openers
+        clocks = [0.0 if index == openers else FIRST_STEP_EFFORT / share for index, (_, share) in enumerate(solvers)]
         self.slots = [new_slot(index, clock=clock) for index, clock in enumerate(clocks)]
         #: The solver that found the best, the effort until then, and whether its round has yet to end.
         self.leader = self.found = 0
@@ -54,7 +59,7 @@ class Restarts:
     def step(self, problem: Problem, index: int | None = None) -> Step:
         """Advance one slot: by default, the one whose turn it is."""
         if index is None:
-            index = min(range(len(self.slots)), key=lambda i: self.slots[i]["clock"]) if self.slots[0]["rounds"] else 0
+            index = self._next()
         objective, slot = problem.objective, dict(self.slots[index])
         solver = self.solvers[slot["solver"]][0]
         running = (self.polisher or solver) if "polishing" in slot else solver
@@ -62,7 +67,8 @@ class Restarts:
         state = slot["state"] or solver.restart(problem, slot["rounds"], slot["memory"])
         slot["state"], progress, minima = advance(running, problem, state)
 
-        if self.slots[0]["rounds"]:
+        opening = index < max(self.openers, 1) and not slot["rounds"]
+        if not opening:
             slot["clock"] += max(objective.effort - effort, LEAST_EFFORT) / self._share(index, objective.effort)
         improved = bool((objective.best < objective.previous - problem.archive.tolerance).any())
         if improved:
@@ -78,10 +84,17 @@ class Restarts:
             slot["clock"] += HEAD_START
         return Step(running.phase, progress, minima, improved)
 
+    def _next(self) -> int:
+        for index, slot in enumerate(self.slots[: max(self.openers, 1)]):
+            if not slot["rounds"] or (self.openers and slot["rounds"] == 1 and "polishing" in slot):
+                return index
+        return min(range(len(self.slots)), key=lambda index: self.slots[index]["clock"])
+
     def _share(self, index: int, effort: int) -> float:
         if index >= len(self.solvers):
             return 1 / (len(self.slots) - len(self.solvers))
-        if index == self.leader or "polishing" in self.slots[index]:
+        proven = index >= self.openers or self.slots[self.openers]["rounds"]
+        if (index == self.leader and proven) or "polishing" in self.slots[index]:
             return 1
         share = self.solvers[index][1]
         return max(share, min(share * (effort / (2 * self.found + DOUBT_EFFORT)) ** 2, self.ceiling))

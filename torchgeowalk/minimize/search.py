@@ -15,12 +15,15 @@ from torchgeowalk.minimize import stopping, survey, units
 from torchgeowalk.minimize.archive import Archive, Minima
 from torchgeowalk.minimize.basin_hopping import BasinHopping
 from torchgeowalk.minimize.cmaes import CMAES, LocalCMAES
+from torchgeowalk.minimize.differences import BarrierDifferenceBFGS, DifferenceBFGS
+from torchgeowalk.minimize.line_search import LineSearch, is_separable
 from torchgeowalk.minimize.noise import Averaging, Exploration
 from torchgeowalk.minimize.objective import Objective
 from torchgeowalk.minimize.population_annealing import PopulationAnnealing
 from torchgeowalk.minimize.problem import Problem
 from torchgeowalk.minimize.restarts import Restarts
 from torchgeowalk.minimize.soft_maximum import bfgs_for
+from torchgeowalk.minimize.solver import Solver
 from torchgeowalk.minimize.starts import Starts
 from torchgeowalk.minimize.verification import challenge_best, confirm_runners_up
 from torchgeowalk.smc.probes import has_normals
@@ -41,7 +44,14 @@ def default_restarts(problem: Problem) -> Restarts:
     if problem.objective.noisy:
         return Restarts([(CMAES(), EQUAL), (Exploration(), EQUAL)], CMAES(polish_growths=NOISY_GROWTHS))
     if not problem.gradient:  # small populations find narrow basins only in few dimensions
-        return Restarts([(CMAES(), EQUAL), (LocalCMAES(), min(1, RIVAL + 4 / dim**2))], CMAES(), MOST_RIVAL)
+        local = min(1, RIVAL + 4 / dim**2)
+        solvers: list[tuple[Solver, float]] = [(CMAES(), EQUAL), (LocalCMAES(), local)]
+        if problem.separable:
+            solvers.insert(0, (LineSearch(), RIVAL))
+        if problem.smooth:
+            descents = BasinHopping(BarrierDifferenceBFGS() if problem.barrier else DifferenceBFGS(), first_islands=1)
+            solvers.insert(0, (descents, local))
+        return Restarts(solvers, CMAES(), MOST_RIVAL, openers=problem.separable + problem.smooth)
     descent, ceiling = bfgs_for(problem)(), min(MOST_RIVAL, RIVAL_DIMENSIONS / dim)
     if not problem.descends:
         return Restarts([(BasinHopping(descent), EQUAL), (CMAES(), EQUAL)], CMAES())
@@ -103,6 +113,8 @@ class Search:
             self.reason = "flat"
             self.done = True
         elif not self._turns_noisy():
+            if self.problem.frugal and self.annealing is None:
+                self.problem.smooth, self.problem.separable = survey.is_smooth(self.problem), is_separable(self.problem)
             self._choose_solvers()
 
     def _pose(self, starts: Starts) -> None:

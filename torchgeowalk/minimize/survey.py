@@ -16,6 +16,7 @@ CHECK_BUDGET = 100  # evaluations that must remain for the objective to be check
 # Two values of one point are the same within so many roundings, and this share of the spread. Rounding may differ
 # with the size of the batch.
 SAME_ROUNDINGS, SAME_SPREAD = 64, 1e-5
+PROFILE_POINTS, PROFILE_LENGTH, MOST_TURNS = 16, 0.5, 4  # on such a share of a chord, and inflections among them
 NEIGHBOURS = 5  # of the best point, whose median rise is the tolerance
 # They lie eps ** NEAR_POWER / NEAR_DIVISOR away, a little further than a search by values alone can resolve.
 NEAR_POWER, NEAR_DIVISOR = 0.32, 8
@@ -72,6 +73,20 @@ def is_noisy(problem: Problem) -> bool:
     second = objective(objective.point).values
     rounding = SAME_ROUNDINGS * torch.finfo(problem.random.dtype).eps * first.abs() + SAME_SPREAD * problem.spread
     return bool(((second < math.inf) & ((first - second).abs() > rounding)).any())
+
+
+def is_smooth(problem: Problem) -> bool:
+    """Whether the objective has no plateau, and seldom turns, on the way from the best point to another."""
+    objective, manifold = problem.objective, problem.manifold
+    shares = torch.linspace(
+        0, PROFILE_LENGTH, PROFILE_POINTS, dtype=problem.random.dtype, device=objective.point.device
+    )
+    x = objective.point[:, None].lerp(problem.draw(1)[:, None], manifold.per_point(shares).to(objective.point))
+    values = objective.by_problem(objective(manifold.projx(x).flatten(0, 1)).values)
+    rounding = SAME_ROUNDINGS * torch.finfo(problem.random.dtype).eps * values.abs().amax(-1, keepdim=True)
+    convex = values.diff(n=2) > -rounding
+    turns = (convex[:, 1:] != convex[:, :-1]).sum(-1)
+    return bool((turns <= MOST_TURNS).all() and (values.diff() != 0).all() and problem.plateau.isinf().all())
 
 
 def _find_least_size(problem: Problem) -> None:
