@@ -19,7 +19,7 @@ FAILURES = 12  # trials with no gain, after which the differences are taken to h
 
 @dataclass(frozen=True)
 class DifferenceBFGS(BFGS):
-    """Takes forward differences along the columns of the inverse Hessian's root (compare Coope 1987).
+    """Takes forward differences along the columns of the inverse Hessian's root.
 
     Those directions are conjugate, so a stiff one does not spoil the slopes of the others, as it would along the axes.
     """

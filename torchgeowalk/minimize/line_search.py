@@ -1,7 +1,7 @@
 """A global search along each axis, for objectives that are nearly sums over their coordinates.
 
-Such a problem has exponentially many minima, which defeat any search in all coordinates at once, yet it falls apart into
-easy ones (compare Pošík and Baudiš 2015, "Dimension selection in axis-parallel Brent-STEP").
+Such a problem has exponentially many minima, which defeat any search in all coordinates at once, yet it falls apart
+into easy ones.
 """
 
 import math
