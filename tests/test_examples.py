@@ -11,6 +11,7 @@ SHORT = {
     "bayesian_pca.py": ["--ranks", "1"],
     "directions.py": ["--steps", "10"],
     "language_model.py": ["--model", "random", "--steps", "30"],
+    "molecules.py": ["--molecules", "3"],
     "pose_uncertainty.py": ["--steps", "20"],
     "rotated_tree.py": ["--fits", "160"],
 }

@@ -18,8 +18,7 @@ from torchgeowalk.kernels import Kernel
 from torchgeowalk.manifolds import Manifold, from_geoopt
 from torchgeowalk.options import Options
 from torchgeowalk.randomness import Randomness
-from torchgeowalk.regions import Region
-from torchgeowalk.regions.flattening import with_equalities
+from torchgeowalk.regions import Polytope, Region
 from torchgeowalk.runtime.checkpoint import Checkpoint
 from torchgeowalk.runtime.driver import Driver
 from torchgeowalk.runtime.fingerprint import Fingerprint
@@ -137,7 +136,7 @@ def in_plain_terms(
     """A call's problem without named or constrained parameters. A ``density`` gains their Jacobian."""
     view = View.of(space)
     if view is None:
-        yield PlainTerms(None, with_equalities(space), function, options)
+        yield PlainTerms(None, space.flattened() if isinstance(space, Polytope) else space, function, options)
         return
     if function is not None or not density:
         checks.function("log_prob" if density else "objective", function)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torchgeowalk as gw
-from torchgeowalk.minimize import units
+from torchgeowalk.minimize import hops, units
 from torchgeowalk.minimize.layout import Layout
 
 F32, F64 = torch.float32, torch.float64
@@ -110,3 +110,31 @@ def test_a_layouts_translations_add_to_its_entries(manifold, factors, translatio
     shift = torch.arange(1.0, translations + 1)
     y = manifold.retract(x, torch.zeros(manifold.noise_size).index_copy(0, layout.axes, shift))
     assert torch.allclose(y, layout.with_translated(x, layout.translated(x) + shift), atol=1e-5)
+
+
+def test_a_vacancy_is_found():
+    """In a centred icosahedron that lacks a vertex, that place has six neighbours, and any other hollow three."""
+    corners = torch.cartesian_prod(torch.zeros(1), torch.tensor([-1.0, 1]), torch.tensor([-1.0, 1]) * (1 + 5**0.5) / 2)
+    missing, *rest = torch.cat([corners.roll(turn, 1) for turn in range(3)]) / corners[0].norm()
+    rows = torch.stack([*rest, 0 * missing]).expand(1, 20, -1, -1)
+    torch.manual_seed(0)
+    best = hops._hollows(rows, 0.7 * torch.randn(1, 20, hops.SOUNDINGS, 3))[0, :, 0]
+    assert (best - missing).norm(dim=-1).median() < 0.25
+
+
+@pytest.mark.parametrize("gradient", [True, False])
+@pytest.mark.parametrize(
+    "box",
+    [
+        lambda: gw.Polytope(gw.Euclidean(3), lower=[-500, -500, 0], upper=[500, 500, None]),
+        lambda: gw.Region(gw.Euclidean(3), lambda x: (x[:, :2].abs() < 500).all(-1) & (x[:, 2] > -1)),
+    ],
+)
+def test_starts_fill_a_wide_region(box, gradient):
+    """Schwefel's function is least near a corner, and has false minima all the way there."""
+
+    def schwefel(x):
+        return (418.9828872724338 - x[:, :2] * x[:, :2].abs().sqrt().sin()).sum(-1) + (x[:, 2] - 3) ** 2
+
+    best = gw.anneal(box(), schwefel, gradient=gradient, dtype=torch.float64, seed=0)
+    assert best.converged and best.value < 1e-6

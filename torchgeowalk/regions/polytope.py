@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torchgeowalk import checks
-from torchgeowalk.manifolds import Euclidean, Manifold, Sphere, linalg
+from torchgeowalk.manifolds import Euclidean, LevelSet, Manifold, Sphere, linalg
+from torchgeowalk.manifolds.level_set import Flat
 from torchgeowalk.regions import constraints, sections
 from torchgeowalk.regions.base import Region
 from torchgeowalk.regions.chords import circle_chord
@@ -183,7 +184,17 @@ class Polytope(Region):
     @property
     def dim(self) -> int:
         """Of the affine hull, or of the part of the sphere where the equalities hold."""
-        return self.manifold.dim
+        return self.flattened().manifold.dim
+
+    def flattened(self) -> "Polytope":
+        """On a linear ``LevelSet``: the same set with its equations as equalities, so that it gets the presolve."""
+        flat = self.manifold.current() if isinstance(self.manifold, LevelSet) else None
+        if not isinstance(flat, Flat) or flat.learnable():
+            return self
+        (A, b, _, _, lower, upper), (A_eq, b_eq) = self.given, flat.equalities
+        body = Polytope(Euclidean(flat.size), A, b, A_eq=A_eq, b_eq=b_eq, lower=lower, upper=upper)
+        body.like = self.like
+        return body
 
     def on(self, manifold: Manifold) -> Self:
         A, b, A_eq, b_eq, lower, upper = self.given

@@ -26,6 +26,7 @@ from torchgeowalk.smc.transition import step
 from torchgeowalk.target import HOT, Reference, Target
 
 WIDENING, MOST_WIDENINGS, WIDENING_DRAWS = 5, 12, 512  # of a reference law that misses the region: out to 1e9
+MOST_DOUBLINGS = 40  # of the reach along an axis: a wall that is further off stands for none
 LONG_BURN_IN = 5  # correlation times, for walkers that do not start from exact draws
 COVARIANCE_WALKERS = 256  # a preconditioner cannot be learned from fewer
 DISPERSING_STAGES, SPREADING = 8, 1.15  # starts are dispersed while a stage widens their variance by this factor
@@ -45,8 +46,30 @@ def hot_target(target: Target, init: Tensor | None) -> Target:
         return target
     seeds = _seeds(target) if init is None else init
     reference = Reference.around(manifold, seeds.expand(target.problems, *seeds.shape[1:]))
+    if region is not None and not target.sampling and manifold.has_reference and has_flat_ends(target):
+        reference = _widened_to_walls(target, reference)
     lost = init is None and region is not None and region.has_levels and not region.connected
     return target.but(reference=_widened_to_reach(target, reference) if lost and manifold.has_reference else reference)
+
+
+def _widened_to_walls(target: Target, reference: Reference) -> Reference:
+    """As wide as the region along each axis that it bounds on both sides: a minimum may lie anywhere inside."""
+    manifold, center = target.manifold, reference.center
+    if center.numel() * manifold.size > MOST_PROPOSED_NUMBERS // MOST_DOUBLINGS:
+        return reference
+    z = Randomness(0, center.dtype, center.device).normal(manifold.uniform_size)
+    axes = torch.eye(manifold.free_size, dtype=center.dtype, device=center.device)
+    scale, lengths = reference.scale, reference.scale.unsqueeze(-1)
+    going = torch.ones_like(center, dtype=torch.bool).repeat(1, 2, 1, 1)
+    for _ in range(MOST_DOUBLINGS):
+        steps = (lengths * axes)[:, 0]
+        free = center + torch.cat([steps, -steps], 1)
+        going &= target.inside(manifold.assemble(free, z.expand(*free.shape[:-1], -1))).unsqueeze(2)
+        if not going.any():
+            break
+        scale = torch.where(going.any(1, keepdim=True), lengths[..., 0], scale)
+        lengths = 2 * lengths
+    return replace(reference, scale=torch.where(going.any(1, keepdim=True), reference.scale, scale))
 
 
 def _widened_to_reach(target: Target, reference: Reference) -> Reference:
