@@ -146,7 +146,8 @@ def _best_hops(problem: Problem, memory: State, minima: Minima) -> Minima:
     best = rises.masked_fill(returned & (rises > -tolerance), math.inf).argmin(-1)
     index = torch.arange(minima.values.shape[1], device=best.device).expand(len(best), -1)
     index = torch.cat([index[:, :count:copies] + best, index[:, count:]], 1)
-    return Minima(*(pick(field, index) for field in minima[:3]), minima.islands)
+    points, landed, slack = (pick(field, index) for field in minima[:3])
+    return Minima(points, landed, slack, minima.islands)
 
 
 def _width(problem: Problem, rounds: int, last: int, first: int) -> int:
