@@ -231,3 +231,18 @@ def test_it_slides_along_walls_and_corners(region, start, least):
         optimizer.step()
         assert region.contains(x)
     assert x.tolist() == pytest.approx(least, abs=0.005)
+
+
+def test_between_bounds_it_is_adam_with_a_clamp():
+    goal, ours, theirs = torch.linspace(-1, 2, 200), *(torch.nn.Parameter(torch.full((200,), 0.5)) for _ in range(2))
+    box = gw.Polytope(gw.Euclidean(200), lower=0, upper=1)
+    optimizers = (
+        gw.optim.AnnealedLangevin([{"params": [ours], "region": box}], lr=0.02),
+        torch.optim.Adam([theirs], 0.02),
+    )
+    for _ in range(50):
+        for x, optimizer in zip((ours, theirs), optimizers, strict=True):
+            x.grad = x.detach() - goal
+            optimizer.step()
+        theirs.data.clamp_(0, 1)
+    assert torch.allclose(ours, theirs, atol=1e-5)

@@ -153,9 +153,10 @@ def test_poles_on_a_box_and_an_orthant():
     assert agrees(draws.mean(torch.log), [-math.log(4)] * 2 + [torch.tensor(0.5).digamma()] * 2)
 
 
-def test_a_pole_too_deep_for_the_precision_is_not_converged():
-    with pytest.warns(gw.ConvergenceWarning, match="pole of order 0.8"):
-        gw.sample(simplex(3), lambda x: -0.8 * x.log().sum(-1), seed=0)
+@pytest.mark.parametrize(("n", "order"), [(3, 0.8), (5, 0.9)])
+def test_a_pole_too_deep_for_the_precision_is_not_converged(n, order):
+    with pytest.warns(gw.ConvergenceWarning, match="float64"):
+        assert not gw.sample(simplex(n), lambda x: -order * x.log().sum(-1), seed=0).converged
 
 
 def test_a_warm_start_follows_the_hull():
@@ -212,6 +213,21 @@ def test_only_what_has_no_derivative_is_refused():
         size(lower).backward()
 
 
+def test_a_gradient_in_one_bound_beside_blocked_ones():
+    floor, lower = torch.tensor(0.5, requires_grad=True), torch.zeros(3)
+    lower[2] = floor
+    body = gw.Polytope(gw.Euclidean(3), A_eq=[[1, 1, 0]], lower=lower, upper=[1, 1, 2 * floor + 0.5])
+    assert torch.autograd.grad(gw.log_volume(body, seed=0).value, floor)[0].item() == pytest.approx(1, abs=0.05)
+
+
+def test_a_short_range_far_from_the_origin():
+    body = gw.Polytope(gw.Euclidean(2), lower=[2460000.3, 0], upper=[2460002.4, 1])
+    assert agrees(gw.log_volume(body, seed=0), math.log(2.1))
+    for call in (gw.sample, gw.log_volume):
+        with pytest.warns(gw.ConvergenceWarning, match="float64"):
+            assert not call(body, dtype=torch.float32, seed=0).converged
+
+
 def test_a_tensor_that_changes_is_followed():
     total = torch.tensor(1.0)
     body = simplex(3, total)
@@ -247,13 +263,14 @@ def test_an_optimizer_stays_in_the_hull(optimizer):
     ("arguments", "message"),
     [
         ({"A_eq": [[1, 1, 1]], "b_eq": -1, "lower": 0}, "infeasible"),
-        ({"A_eq": [[1, 1, 1], [2, 2, 2]], "b_eq": [1, 3]}, "infeasible"),
+        ({"A_eq": [[1, 1, 1], [2, 2, 2]], "b_eq": [1, 3]}, "infeasible: row"),
         ({"A": [[1, 0, 0]], "b": -1, "lower": 0}, "infeasible"),
         ({"A_eq": [[1, -1, 0]], "lower": 0}, "infinite"),
         ({"A": [[1, 1, 1], [-1, -1, -1]], "b": [1, -1], "lower": 0}, "rows 0, 1 hold with equality.*A_eq"),
         ({"A_eq": numpy.eye(3), "lower": -1}, "single point"),
         ({"lower": [0, 2, 0], "upper": 1}, r"lower\[1\] = 2 exceeds"),
         ({"b": 1, "lower": 0}, "without A"),
+        ({"upper": [1, math.nan, 1]}, "NaN.*None or inf"),
         ({"A_eq": [[1, 1]]}, "3 columns"),
         ({"A_eq": [[1, 1, 1]], "b_eq": math.inf}, "b_eq"),
         ({"lower": [0, 0]}, "lower must"),

@@ -102,7 +102,11 @@ def test_a_capture_that_fails_falls_back_to_the_compiled_step(monkeypatch):
     assert calls == [True, True, False, False] and jit.active
 
 
-@pytest.mark.parametrize("call", [gw.sample, gw.anneal, gw.log_normalizer])
+def anneal_a_parameter(space, loss):
+    gw.optim.GeodesicAnnealing([{"params": [torch.nn.Parameter(torch.eye(3)[0])], "manifold": space}]).step(loss)
+
+
+@pytest.mark.parametrize("call", [gw.sample, gw.anneal, gw.log_normalizer, anneal_a_parameter])
 def test_a_device_without_float64_is_refused_at_once(call, monkeypatch):
     empty = torch.empty
 

@@ -231,3 +231,15 @@ def test_a_distant_component_of_a_level_set_gets_its_weight():
 
     draws = gw.sample(gw.LevelSet(circles, 2), walkers=128, ess=500, seed=0)
     assert_right(draws.mean(lambda x: (x[:, 1] > 30).double()), 2 / 3)
+
+
+def test_validation_that_cuts_through_the_peak_is_reported_at_once():
+    data, calls = torch.linspace(10, 730, 20), []
+
+    def log_prob(x):
+        calls.append(len(x))
+        return torch.distributions.Uniform(0, x.exp(), validate_args=True).log_prob(data).sum(-1)
+
+    with pytest.raises(ValueError, match="next to the draws.*validate_args=False"):
+        gw.sample(gw.Euclidean(1), log_prob, seed=0)
+    assert len(calls) < 5000

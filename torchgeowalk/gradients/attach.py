@@ -8,15 +8,19 @@ from torch import Tensor
 
 from torchgeowalk.gradients.trace import Trace, traced
 from torchgeowalk.manifolds import Manifold
+from torchgeowalk.manifolds.affine import Section
 from torchgeowalk.regions import Region
 from torchgeowalk.regions.base import parts
 from torchgeowalk.target import Target
 
 FIXED_MANIFOLD = (
     "The manifold's own curvature, constraint or metric depends on a tensor that requires gradients, and that term is "
-    "not computed. The same goes for a Polytope's rows that hold with equality at every point, and for A_eq and b_eq "
-    "beside such rows, on a sphere or in an intersection. Detach the tensor there, or change coordinates so that the "
-    "parameter is in the function or the region."
+    "not computed. Detach it there, or change coordinates so that the parameter is in the function or the region."
+)
+_FIXED_HULL = (
+    "A tensor that requires gradients sets a row or a bound that holds with equality at every point, as a blocked "
+    "reaction's does; or it is in the equalities, beside such rows, on a sphere or in an intersection. No derivative "
+    "is known there. Let only the other entries require gradients, as in lower = fixed.clone(); lower[k] = uptake."
 )
 ESCAPED = (
     "{} depends on a tensor that requires gradients through .item(), float(), torch.tensor() or NumPy, which autograd "
@@ -41,13 +45,13 @@ class Dependence(NamedTuple):
 def dependence(manifold: Manifold, region: Region | None, x: Tensor) -> Dependence:
     """From a few points ``(problems, n, *shape)``. ``region`` must carry the gradients of its tensors."""
     sources, moving = list(manifold.learnable()), []
-    obstacle = FIXED_MANIFOLD if sources else None
+    obstacle = (_FIXED_HULL if type(manifold) is Section else FIXED_MANIFOLD) if sources else None
     for part in parts(region):
         if part.has_levels:
             _, trace, escapes = traced(lambda part=part: part.levels(x))  # type: ignore[misc]
             sources += trace.sources
             moving += [part] if trace.sources else []
-            obstacle = obstacle or (FIXED_MANIFOLD if part.slides and part is not region else None)
+            obstacle = obstacle or (_FIXED_HULL if part.slides and part is not region else None)
             obstacle = obstacle or (ESCAPED.format("The region") if escapes else None)
         if part.has_oracle:
             trace = Trace()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchgeowalk.manifolds.momentum import GeodesicMomentum, Momentum
 from torchgeowalk.optim.parameters import Slot, is_sharded, local, working
-from torchgeowalk.optim.walls import ProjectedMomentum, ReflectedMomentum
+from torchgeowalk.optim.walls import momentum_within
 
 SAMPLE = 2048  # entries of each parameter, on which distances are measured to a few percent
 SCATTER = 2654435761  # a prime, whose multiples spread those entries over rows and columns
@@ -42,8 +42,7 @@ class Member:
         self.dtype, self.device = parameter.dtype, parameter.device
         self.momentum: Momentum = slot.manifold.momentum()
         if slot.region is not None:
-            slides = slot.region.has_levels and not sampling
-            self.momentum = (ProjectedMomentum if slides else ReflectedMomentum)(slot.region)
+            self.momentum = momentum_within(slot.region, sampling)
         elif sampling:
             self.momentum = GeodesicMomentum(self.momentum.manifold)
         self.elementwise = slot.plain and not sampling

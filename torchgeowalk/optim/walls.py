@@ -1,12 +1,16 @@
-"""Steps that stay inside a region. Both kinds are right only if all directions share one scale."""
+"""Steps that stay inside a region. Except in a box, they are right only if all directions share one scale."""
+
+import math
 
 import torch
 from torch import Tensor
 
 from torchgeowalk.functions import value_and_gradient
 from torchgeowalk.kernels.reflection import reflect
-from torchgeowalk.manifolds.momentum import GeodesicMomentum
-from torchgeowalk.regions import Region
+from torchgeowalk.manifolds import Euclidean
+from torchgeowalk.manifolds.momentum import GeodesicMomentum, Momentum
+from torchgeowalk.regions import Polytope, Region
+from torchgeowalk.regions.constraints import limits
 from torchgeowalk.target import Geodesics, Target
 
 MOST_PROJECTIONS = 50  # one suffices for a box, and a handful for a simplex
@@ -36,6 +40,11 @@ class ProjectedMomentum(ReflectedMomentum):
     Reflection would turn every step back in a corner. The projection takes Polyak's steps on the squared excesses.
     """
 
+    def square(self, x: Tensor, v: Tensor) -> Tensor:
+        """In flat space, a step moves each coordinate by about ``lr``, as Adam's does."""
+        flat = self.manifold.curvature == (0, 0)
+        return super().square(x, v) / (self.manifold.dim if flat else 1)
+
     def flow(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         manifold, region = self.manifold, self.region.prepared(x.real.dtype, x.device, None)
         y, w = manifold.flow(x, v)[:2]
@@ -54,3 +63,24 @@ class ProjectedMomentum(ReflectedMomentum):
             clearance = GROWTH * clearance
         inside = manifold.per_point(region.contains(y))
         return torch.where(inside, y, x), torch.where(inside, manifold.proju(y, w), -v)
+
+
+class ClampedMomentum(Momentum):
+    """Between bounds on coordinates: Adam's own step, clamped."""
+
+    def __init__(self, box: Polytope) -> None:
+        super().__init__(Euclidean())
+        self.box, self.key = box, id(box)
+
+    def advance(self, x: Tensor, m: Tensor, rate: Tensor | float) -> tuple[Tensor, Tensor]:
+        (*_, lower, upper), space = self.box.given, self.box.ambient
+        low, high = limits(space, "lower", lower, -math.inf), limits(space, "upper", upper, math.inf)
+        return (x + rate * m).clamp(space.unflatten(low.to(x)), space.unflatten(high.to(x))), m
+
+
+def momentum_within(region: Region, sampling: bool) -> Momentum:
+    if sampling or not region.has_levels:
+        return ReflectedMomentum(region)
+    if isinstance(region, Polytope) and isinstance(region.manifold, Euclidean) and region.given[0] is None:
+        return ClampedMomentum(region)
+    return ProjectedMomentum(region)

@@ -1,5 +1,6 @@
 """Reading linear constraints as users state them."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk.manifolds import Manifold
+
+SHORTEST_RANGE = 1e-3  # which holds ten thousand of float32's numbers
 
 
 class Bounds(NamedTuple):
@@ -20,17 +23,25 @@ class Bounds(NamedTuple):
 
 
 def dense(value: Any) -> Any:
-    """A sparse matrix of torch's or SciPy's with its zeros written out. Anything else is left as it is."""
+    """A sparse matrix with its zeros written out, and a table as an array. Anything else is left as it is."""
     if scipy.sparse.issparse(value):
         return value.toarray()
-    return value.to_dense() if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor):
+        return value.to_dense()
+    return numpy.asarray(value) if hasattr(value, "__array__") else value
+
+
+def needs_float64(lower: Tensor, upper: Tensor) -> bool:
+    """Whether some range is so short, beside its distance from 0, that float32 would hold few numbers in it."""
+    low, high = lower.detach().cpu(), upper.detach().cpu()
+    return bool(((high > low) & (high - low < SHORTEST_RANGE * low.abs()) & (low > -math.inf)).any())
 
 
 def rows(manifold: Manifold, names: tuple[str, str], A: Any, b: Any, absent: float | None) -> tuple[Tensor, Tensor]:
     """A matrix and its right side, which by default is 0. An entry of that may be ``absent``, if that is given."""
     if A is None and b is not None:
         raise ValueError(f"{names[1]} was given without {names[0]}. For bounds on coordinates, use lower and upper.")
-    matrix = torch.zeros(0, manifold.size) if A is None else torch.atleast_2d(checks.tensor(names[0], A))
+    matrix = torch.zeros(0, manifold.size) if A is None else torch.atleast_2d(checks.tensor(names[0], _plain(A)))
     if matrix.ndim != 2 or matrix.shape[1] != manifold.size or matrix.is_complex():
         raise ValueError(
             f"{names[0]} must be real, with a row for each constraint and {manifold.size} columns, one for each number "
@@ -67,12 +78,38 @@ def bounds(lower: Tensor, upper: Tensor, device: torch.device) -> Bounds:
 def _numbers(name: str, value: Any, absent: float | None) -> Tensor:
     """As ``checks.tensor``, but an entry may be ``absent``, which is an infinity, or ``None`` in its place."""
     if absent is None:
-        return checks.tensor(name, value)
-    if isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
-        value = torch.stack(list(value))
+        return checks.tensor(name, _plain(value))
+    like = next((item for item in value if isinstance(item, Tensor)), None) if isinstance(value, list | tuple) else None
+    if like is not None:
+        items = (absent if item is None else item for item in value)
+        value = torch.stack([item if isinstance(item, Tensor) else like.new_tensor(item) for item in items])
     if isinstance(value, Tensor):
         missing = value == absent
         return checks.tensor(name, value.masked_fill(missing, 0)).masked_fill(missing, absent)
     items = numpy.array(value, dtype=None if isinstance(value, numpy.ndarray) else object)
     gaps = numpy.isin(items, numpy.array([None, absent]))
+    if (items != items).any():
+        raise ValueError(f"{name} holds NaN, in {value!r:.200}. For no bound, give None or {absent}.")
     return checks.tensor(name, numpy.where(gaps, 0, items).tolist()).masked_fill(torch.from_numpy(gaps), absent)
+
+
+def _plain(value: Any) -> Any:
+    """pandas gives its nullable numbers as an array of objects."""
+    return value.tolist() if isinstance(value, numpy.ndarray) and value.dtype == object else value
+
+
+def sources(*entries: Tensor) -> tuple[Tensor, ...]:
+    """The leaves of autograd's graph that these depend on. Not those that only share a vector with them."""
+    terms = [part.flatten().cpu().double() for part in entries if part.requires_grad and part.numel()]
+    if not terms:
+        return ()
+    values = torch.cat(terms)
+    total = values @ torch.arange(1, len(values) + 1, device=values.device).to(values).sqrt()  # so that none cancel
+    leaves, nodes, seen = [], [total.grad_fn], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            leaves += [node.variable] if hasattr(node, "variable") else []
+            nodes += [following for following, _ in node.next_functions]
+    slopes = torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
+    return tuple(leaf for leaf, slope in zip(leaves, slopes, strict=True) if slope.any())

@@ -22,7 +22,7 @@ class Polytope(Region):
 
     Equalities work on flat spaces and spheres. They may be dependent, and on a flat space the inequalities may hide
     more. Volumes and densities are then taken within the affine hull, whose dimension is ``dim``. Points stay in your
-    coordinates, and by default a run is in float64 if ``A_eq`` is a NumPy or SciPy matrix.
+    coordinates, and by default a run is in float64 if ``A_eq`` is a NumPy, pandas or SciPy matrix, or bounds need it.
 
     Complex entries flatten to (real, imaginary) pairs. An angle, as on a ``Torus``, that the constraints bound on both
     sides counts up to whole turns, so its range may cross ±π. So does a difference of angles. Any other angle is read
@@ -64,13 +64,15 @@ class Polytope(Region):
         if self.like is None and isinstance(self.given[2], numpy.ndarray):
             self.like = torch.zeros((), dtype=torch.float64)
         self.reduced: sections.Reduced | None = None
-        self._read()
-        if self.has_equalities or (self._may_be_rounded() and sections.has_uneven_units(self._system())):
-            self._reduce()
+        with torch.enable_grad():  # whatever the caller's mode, the presolve notes what has no derivative
+            self._read()
+            if self.has_equalities or (self._may_be_rounded() and sections.has_uneven_units(self._system())):
+                self._reduce()
         self._finish()
 
     def _tensors(self) -> list[Tensor]:
-        return [value for value in self.given if isinstance(value, Tensor)]
+        items = (item for value in self.given for item in (value if isinstance(value, list | tuple) else [value]))
+        return [item for item in items if isinstance(item, Tensor)]
 
     def _read(self) -> None:
         """``A`` and ``b``; the bounds, as ``constraints.Bounds`` holds them; and the ``equalities``."""
@@ -88,14 +90,15 @@ class Polytope(Region):
         low = constraints.limits(manifold, "lower", lower, -math.inf)
         high = constraints.limits(manifold, "upper", upper, math.inf)
         self.columns, self.signs, self.limits = constraints.bounds(low, high, self.A.device)
+        if self.like is None and constraints.needs_float64(low, high):
+            self.like = torch.zeros((), dtype=torch.float64)
         if (fixed := low.cpu() == high.cpu()).any():
             E, d = (part.cpu() for part in self.equalities)
             pins = torch.nn.functional.one_hot(fixed.nonzero()[:, 0], manifold.size)
             self.equalities, self.has_equalities = (torch.cat([E, pins]), torch.cat([d, low.cpu()[fixed]])), True
 
     def _may_be_rounded(self) -> bool:
-        """A polytope that an optimizer changes would be presolved at each step."""
-        return self.ambient.flat and not any(tensor.requires_grad or tensor.is_meta for tensor in self._tensors())
+        return self.ambient.flat and not any(tensor.is_meta for tensor in self._tensors())
 
     def _system(self) -> System:
         A, b, columns, signs, limits, E, d = (
@@ -114,13 +117,10 @@ class Polytope(Region):
             self.reduced, self.snapshot = reduced, [tensor.detach().clone() for tensor in self._tensors()]
 
     def _without_derivative(self, tight: Tensor) -> tuple[Tensor, ...]:
-        """Given tensors that, if they changed, could change the dimension, or the radius of a sphere's section."""
-        A, b, A_eq, b_eq, lower, upper = self.given
+        """Tensors that, if they changed, could change the dimension, or the radius of a sphere's section."""
         rows, bounds = tight.split([len(self.b), len(self.limits)])
-        found = [A_eq, b_eq] if tight.any() or not self.ambient.flat else []
-        found += [A, b] if rows.any() else []
-        found += [bound for bound, sign in ((lower, -1), (upper, 1)) if (self.signs[bounds] == sign).any()]
-        return tuple(value for value in found if isinstance(value, Tensor))
+        entries = [self.A[rows], self.b[rows], self.limits[bounds]]
+        return constraints.sources(*entries, *(self.equalities if tight.any() or not self.ambient.flat else ()))
 
     def _finish(self) -> None:
         self.count = len(self.b) + len(self.limits)

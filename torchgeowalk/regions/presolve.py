@@ -20,6 +20,10 @@ DATA_ROUNDINGS = 30  # of the data's own precision, by which dependent equalitie
 SHOWN_ROWS = 10
 
 INFEASIBLE = "No interior was found: the constraints are infeasible, so no point meets them all. Check their signs."
+CONTRADICTORY = (
+    "The equalities are infeasible: row {} of A_eq is a combination of others, but its b_eq is not the same "
+    "combination of theirs. Check that totals balance."
+)
 TROUBLED = (
     "The polytope is numerically troubled: {}. Give it in float64, tighten bounds that are far looser than needed, "
     "and state directions that are all but fixed in A_eq."
@@ -157,7 +161,7 @@ def affine_hull(system: System, eps: float) -> Hull:
     E, d = all_rows[spanning], all_values[spanning]
     x, tight = _relative_interior(System(A, b, E, d))
     if (numpy.abs(all_rows @ x - all_values) > tolerance * (TYPICAL_BOUND + numpy.linalg.norm(x))).any():
-        raise ValueError(INFEASIBLE)
+        raise ValueError(CONTRADICTORY.format(int(numpy.abs(all_rows @ x - all_values).argmax())))
 
     # A coordinate that a bound pins takes that bound's very value, so that no rounding puts it outside.
     single = numpy.flatnonzero(tight & (numpy.diff(A.indptr) == 1))

@@ -13,6 +13,7 @@ from torchgeowalk.kernels.global_moves import MixtureProposal
 from torchgeowalk.kernels.hamiltonian import DIVERGENT_RISE
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.sampling.costs import affordable
+from torchgeowalk.sampling.failures import EDGE_PROBES, check_edge
 from torchgeowalk.sampling.modes import STARVED_RATIO, VISIBLE_SHARE, VISIBLE_WALKERS, starvation
 from torchgeowalk.sampling.search import DESCENT_WORK, EVEN_SHARE, STARTS, Search
 from torchgeowalk.sampling.starts import first_starts, flat_coordinates, with_differences
@@ -59,12 +60,13 @@ def locate(
     search = Search(context, guided, starts[0])
     search.start(starts, init)
     if sloped and search.fits.rows.abs().max() > SUSPECT_WIDTH:
-        x = search.near_a_peak(1, ISLANDS, walkers)
+        x = search.near_a_peak(search.fits.hits, 1, ISLANDS, walkers)
         if flat_direction(context, smc.populate(context, target, Hamiltonian(), x)):  # no law could hold that mass
             population = smc.populate(context, target, kernel or Hamiltonian(), x)
             return Located(x[:, 0, :1], Reference.around(manifold, x[:, 0]), population)
     first = search.peaks()  # which may differ in their bounded coordinates alone, and would then be merged
     finished = search.complete()
+    check_edge(context, target, search.near_a_peak(search.fits.mass, 1, 1, EDGE_PROBES))
     # Walkers from only some of the modes would have to find the rest, where tempering fills them all.
     if not (finished and manifold.flat) or (kernel is not None and kernel.shaped is False):
         peaks = torch.cat([search.peaks(), first])[None]

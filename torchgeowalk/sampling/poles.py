@@ -29,7 +29,8 @@ def add_wall_scaling(context: Context, population: Population) -> list[verdict.D
     normals, offsets, q = table["normals"], table["offsets"], population.state.position.flatten(0, 2)
     starts = q[(q @ normals.mT).argmax(0)].lerp(q.mean(0), INWARDS)
     gaps = (offsets - (starts * normals).sum(-1)).unsqueeze(-1)
-    places = torch.stack([starts + (gaps - gap) * table["pushes"] / 2 for gap in (FAR, NEAR)])
+    spreads = (q @ normals.mT).std(0).unsqueeze(-1)  # the preconditioner's own are shrunk by a pole's forces
+    places = torch.stack([starts + (gaps - gap * spreads) * table["pushes"] / 2 for gap in (FAR, NEAR)])
     far, near = smc.evaluate(context, target, places[None], population.state.point[:, :1, :1]).energy[0]
     orders = ((far - near) / math.log(FAR / NEAR)).nan_to_num(0, 0, 0)
     if not (orders > LEAST_ORDER).any():
@@ -38,9 +39,10 @@ def add_wall_scaling(context: Context, population: Population) -> list[verdict.D
     edges = _edges(context, normals[orders > LEAST_ORDER] @ root) @ root.mT
     turns = min(TURNS_PER_EDGE * edges.shape[1], MOST_TURNS)
     population.global_moves += (WallScaling(normals, offsets, edges.flatten(0, 1), turns),)
+    remedy = "dtype=torch.float64, or " * (q.dtype != torch.float64)
     message = (
         f"The density has a pole of order {orders.max():.2f} at a wall, so some of its mass is nearer to the wall than "
-        f"{q.dtype} can tell. Use dtype=torch.float64, or gw.Constrained for a simplex or for bounds."
+        f"{q.dtype} can tell. Use {remedy}gw.Constrained for a simplex or for bounds."
     )
     rounding = torch.finfo(q.dtype).eps * math.sqrt(q.shape[-1])
     return verdict.doubts((rounding ** (1 - orders.max()) > MOST_UNSEEN, message))

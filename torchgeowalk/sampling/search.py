@@ -309,12 +309,12 @@ class Search:
         beyond = fits.mass.softmax(0)[0] < EXPLAINED or widths.max() > widths[0] + math.log(BROADER)
         return bool(fits.peaked.any() and beyond and not self.needs_jumps())
 
-    def near_a_peak(self, *size: int) -> Tensor:
-        """Points ``(*size, *shape)`` around the commonest basin's peak, spread along each axis as far as mass is.
+    def near_a_peak(self, rank: Tensor, *size: int) -> Tensor:
+        """Points ``(*size, *shape)`` around the fit of the highest ``rank``, spread along each axis as far as mass is.
 
         Its Gaussian will not do: one that is boundless along a line has lost the other directions to rounding.
         """
-        center = self.fits.centers[self.fits.hits.argmax()[None]]
+        center = self.fits.centers[rank.argmax()[None]]
         z = self.context.random.normal(1, math.prod(size), self.dim).double()
         q = self.potential.shifted(center, z * axis_widths(self.potential, center))
         q = torch.where(self.potential(q).isfinite().unsqueeze(-1), q, center)

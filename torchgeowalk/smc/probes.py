@@ -18,6 +18,7 @@ FEW, SOME, MANY = 8, 16, 256  # points: to see a fault of all points, one of mos
 SPREAD_TOLERANCE, ROUNDINGS = 1e-2, 1e3  # values differ if by more than this share of their spread and so many epsilons
 CHANGED_SHARE = 0.2  # rounding alone can change a start on the boundary, but not so many points
 DISTORTING_NOISE = 0.05  # nats of rounding, beyond which draws are visibly distorted
+WALL_ROUNDINGS = 10  # the share of points so near a wall counts as noise too: it is twice the error of the volume
 EVEN_SHARE = 0.9  # of the points must be within a nat of their mirror images for flips to be worth a trial
 
 
@@ -131,6 +132,8 @@ def rounding_noise(context: Context, target: Target, x: Tensor) -> Tensor:
     change = (target.beta * (there - here)).abs().nan_to_num(0, math.inf)
     coarse = (target.beta * here).abs().nan_to_num(0, 0).mean((1, 2)) * value_eps / 2
     noise = change.clamp_max(1).mean((1, 2)) + coarse
+    if target.region is not None:
+        noise = noise + 1 - target.inside(x + WALL_ROUNDINGS * error).to(noise).mean((1, 2))
     return noise + manifold.distortion(x, error).nan_to_num(1, 1).clamp_max(1).mean((1, 2))
 
 
