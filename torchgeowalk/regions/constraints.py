@@ -81,8 +81,8 @@ def _numbers(name: str, value: Any, absent: float | None) -> Tensor:
         return checks.tensor(name, _plain(value))
     like = next((item for item in value if isinstance(item, Tensor)), None) if isinstance(value, list | tuple) else None
     if like is not None:
-        items = (absent if item is None else item for item in value)
-        value = torch.stack([item if isinstance(item, Tensor) else like.new_tensor(item) for item in items])
+        entries = (absent if item is None else item for item in value)
+        value = torch.stack([item if isinstance(item, Tensor) else like.new_tensor(item) for item in entries])
     if isinstance(value, Tensor):
         missing = value == absent
         return checks.tensor(name, value.masked_fill(missing, 0)).masked_fill(missing, absent)
