@@ -5,7 +5,6 @@ from torch import Tensor
 
 from torchgeowalk import checks
 from torchgeowalk.kernels.base import Info, Jit, Kernel, Noise, Tuning, eager, metropolis
-from torchgeowalk.randomness import Randomness
 from torchgeowalk.target import State, Target
 
 
@@ -48,15 +47,3 @@ class GeodesicWalk(Kernel):
 
     def tune(self, target: Target, tuning: Tuning, info: Info) -> Tuning:
         return super().tune(target, tuning, info) if self.length is None else tuning
-
-
-class AxisWalk(GeodesicWalk):
-    """The walk along one random axis of the preconditioner at a time. It is far faster between walls that are near
-    those axes, as in a box or an orthant that is known only as an oracle."""
-
-    aim = 0.4
-
-    def noise(self, target: Target, tuning: Tuning, random: Randomness, *size: int) -> Noise:
-        lengths, axes = random.normal(*size, 1), target.motion.noise_size
-        z = lengths.new_zeros(*size, axes).scatter_(-1, random.integers(axes, *size, 1), lengths)
-        return z, random.uniform(*size)

@@ -5,7 +5,7 @@ from typing import Any
 from torchgeowalk.target import State
 
 Plain = dict[str, Any]
-_KERNELS = {"Hamiltonian": "hamiltonian", "GeodesicWalk": "walk", "AxisWalk": "axis walk"}
+_KERNELS = {"Hamiltonian": "hamiltonian", "GeodesicWalk": "walk", "AxisWalk": "walk"}
 _MOVES = {"Flip": "flip", "Redraw": "uniform", "Jump": "mixture", "Stretch": "radial"}
 _PARTS = {
     "Geodesics": "geodesics",

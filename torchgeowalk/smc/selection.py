@@ -7,7 +7,6 @@ from torch import Tensor
 
 from torchgeowalk.kernels import GeodesicWalk, Hamiltonian, Kernel
 from torchgeowalk.kernels.global_moves import Flip, UniformProposal
-from torchgeowalk.kernels.walk import AxisWalk
 from torchgeowalk.runtime.context import Context
 from torchgeowalk.smc.adaptation import adaptive_step
 from torchgeowalk.smc.autocorrelation import MANY_FEATURES, AutocorrelationMonitor
@@ -87,7 +86,6 @@ def select_kernel(context: Context, population: Population, free: bool) -> Popul
     if target.manifold.parametrization() is not None and target.manifold.exact:
         shaped = not isinstance(target.motion, Preconditioned)
         others.append(Hamiltonian(shaped) if kernel.uses_gradient else GeodesicWalk(shaped=shaped))
-        others.append(AxisWalk(shaped=True))
     if tied:
         others = [other for other in others if other.shaped is not False]
     best = population

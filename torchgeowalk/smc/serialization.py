@@ -5,7 +5,6 @@ from typing import Any
 from torchgeowalk.kernels import GeodesicWalk, Hamiltonian, Kernel
 from torchgeowalk.kernels.global_moves import Flip, FunnelScaling, MixtureProposal, RadialScaling, UniformProposal
 from torchgeowalk.kernels.surface_jump import SurfaceJump
-from torchgeowalk.kernels.walk import AxisWalk
 from torchgeowalk.kernels.wall_scaling import WallScaling
 from torchgeowalk.manifolds.parametrization import Parametrization
 from torchgeowalk.smc.population import Population
@@ -14,7 +13,7 @@ from torchgeowalk.target.reference import Bump, Unnormalised
 
 Plain = dict[str, Any]
 #: The kernels that a run picks by itself, and its global moves, by their names in a checkpoint.
-KERNELS: dict[str, Any] = {"hamiltonian": Hamiltonian, "walk": GeodesicWalk, "axis walk": AxisWalk}
+KERNELS: dict[str, Any] = {"hamiltonian": Hamiltonian, "walk": GeodesicWalk}
 GLOBAL_MOVES: dict[str, Any] = {
     "flip": Flip,
     "uniform": UniformProposal,
