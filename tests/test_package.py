@@ -50,9 +50,16 @@ def test_the_import_is_quiet():
     assert not result.stdout and not result.stderr
 
 
+class OnAnyDevice(doctest.OutputChecker):
+    def check_output(self, want, got, flags):
+        return super().check_output(want, re.sub(r",\s+device='[^']*'", "", got), flags)
+
+
 @pytest.mark.parametrize("name", MODULES)
 def test_docstrings(name):
-    assert not doctest.testmod(importlib.import_module(name)).failed
+    runner = doctest.DocTestRunner(OnAnyDevice())
+    for example in doctest.DocTestFinder().find(importlib.import_module(name)):
+        assert not runner.run(example).failed
 
 
 @pytest.mark.parametrize(

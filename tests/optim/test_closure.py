@@ -17,7 +17,9 @@ def build(model, **options):
     return gw.optim.GeodesicAnnealing(model.parameters(), **{"walkers": 12, "seed": 0} | options)
 
 
-@pytest.mark.parametrize("convert", [lambda loss: loss, lambda loss: loss.item(), lambda loss: loss.detach().numpy()])
+@pytest.mark.parametrize(
+    "convert", [lambda loss: loss, lambda loss: loss.item(), lambda loss: loss.detach().cpu().numpy()]
+)
 def test_the_form_of_the_closure_does_not_matter(convert):
     with_backward, without = Network().double(), Network().double()
     train(with_backward, build(with_backward), range(5))
@@ -141,7 +143,14 @@ def test_a_compiled_model_steps_without_warnings(recwarn):
     assert equal(model, twin) and not [warning for warning in recwarn if "hooks" in str(warning.message)]
 
 
-@pytest.mark.parametrize("options", [{}, {"dropout": 0.3, "normalise": True}])
+def test_vectorize_accepts_dropout():
+    model = Network(dropout=0.3, normalise=True).double()
+    train(model, build(model, vectorize=True), range(3))
+    assert not equal(model, Network(dropout=0.3, normalise=True).double())
+
+
+# On a card, the loop's dropout has a kernel of its own, which draws other masks.
+@pytest.mark.parametrize("options", [{"normalise": True}, pytest.param({"dropout": 0.3}, marks=pytest.mark.cpu)])
 def test_vectorize_follows_the_loop(options):
     looped, batched = Network(**options).double(), Network(**options).double()
     train(looped, build(looped), range(8))

@@ -76,7 +76,7 @@ def test_a_broken_filter_fails():
 @pytest.mark.parametrize("law", [laws.mixture, laws.uneven_mixture])
 def test_mode_weights_from_a_start_in_one_mode(law, seed):
     space, log_prob, shares, truth = law(torch.float32, seed=seed)
-    draws = gw.sample(space, log_prob, ess=20000, seed=seed, init=laws.unit(10, torch.float32, 10 * seed))
+    draws = gw.sample(space, log_prob, ess=40000, seed=seed, init=laws.unit(10, torch.float32, 10 * seed))
     assert (draws.mean(shares).value - truth).abs().max() < 0.01
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchgeowalk._compat import foreach_copy_
 from torchgeowalk.optim import buffers
 from torchgeowalk.optim.base import FullPrecision
-from torchgeowalk.optim.vectorize import call_vectorized
+from torchgeowalk.optim.vectorize import PlainDropout, call_vectorized
 
 #: How many candidates ``vectorize=True`` is checked on.
 CHECKED = 5
@@ -184,7 +184,8 @@ class Trial:
     def _all_at_once(self, batches: Sequence[Tensor]) -> Tensor:
         expected = None
         if not self.findings.vectorizes and len(batches[0]) > 1:
-            expected = self._one_by_one([batch[:CHECKED] for batch in batches])
+            with PlainDropout():
+                expected = self._one_by_one([batch[:CHECKED] for batch in batches])
             foreach_copy_(self.memory, self.original)
 
         def call() -> Any:

@@ -35,6 +35,17 @@ class _Substitute(TorchFunctionMode):
         return func(*self.swap(args), **kwargs)
 
 
+class PlainDropout(TorchFunctionMode):
+    """Draws dropout's masks as ``vmap`` does. A card's own kernel would draw others from the same seed."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
+            kept = 1 - kwargs["p"]
+            return args[0] * torch.empty_like(args[0]).bernoulli_(kept).div_(kept)
+        return func(*args, **kwargs)
+
+
 def call_vectorized(closure: Callable[[], Any], parameters: Sequence[Tensor], batches: Sequence[Tensor]) -> Any:
     """The closure's losses ``(n,)``, for each parameter's values ``(n, *shape)``; ``None`` if that is its answer."""
     skipped = False

@@ -90,13 +90,16 @@ def _cut_off(context: Context, target: Target, x: Tensor, heights: Tensor, walke
 
 
 def any_deserted(context: Context, population: Population, peaks: Tensor) -> bool:
-    """Whether one of the ``peaks (k, *shape)`` is above most walkers, and cut off from the nearest of them."""
+    """Whether one of the ``peaks (k, *shape)`` is above most walkers, and cut off from the nearest of them.
+
+    Tempering favours no mode over its equals, so where it has weighed them, only a peak above all walkers counts.
+    """
     if not len(peaks):
         return False
     target, walkers, levels = population.target.plain(), population.state.point, population.state.energy.flatten(1)
     heights = smc.evaluate(context, target, peaks[None, None]).energy[:, 0]
     deserted = _cut_off(context, target, peaks[None], heights, walkers.flatten(1, 2), levels)
-    return bool((deserted & (heights <= levels.median())).any())
+    return bool((deserted & (heights <= (levels.min() - RIDGE if population.weighted else levels.median()))).any())
 
 
 class Found(NamedTuple):

@@ -32,6 +32,7 @@ MOST_STAGES = 5000  # of tempering: enough for thousands of nats in a thousand d
 PRECISION_INTERVAL = 8  # stages between checks that rounding has not made colder targets meaningless
 WEIGHING_WALKERS = 16  # in an island: resampling fewer does not weigh modes
 DIVERGENCE_RATE, STEP_CUT = 0.005, 0.6  # while more trajectories than this diverge, the step is cut by this factor
+MOST_CUTS = 4  # which leave an eighth of the step
 DRAW_CORRELATION = 0.4  # between kept draws: thinning more gains little ESS for each draw
 PROBE_POINTS, BATCH_PROBE_POINTS = 256, 32  # far-flung ones, by which a warm start notices new mass
 
@@ -208,21 +209,18 @@ class WarmingUp:
         """The last stage of tuning, which sets the steps between draws."""
         context, population = self.context, self.population
         half = max(1, population.steps // 2)
-        info, correlation = adaptive_step(context, population, longer=4)
-        for _ in range(4):  # a step that suits most walkers may be unstable for those in the stiffest places
-            if (
-                info.divergent is None
-                or population.has_funnel
-                or info.divergent.float().mean() < DIVERGENCE_RATE * half
-            ):
+        correlation = adaptive_step(context, population, longer=4)[1]
+        self.thin = max(1, round(half * min(4, math.log(DRAW_CORRELATION) / math.log(correlation))))
+        # Walkers that helped to tune their own moves are slightly biased, so they take some frozen steps. The last
+        # tuning may have left a step that suits most walkers, and is unstable for those in the stiffest places.
+        for cuts in range(MOST_CUTS + 1):
+            divergent = smc.move(context, population, 2 * self.thin, compile=False).divergent
+            stable = divergent is None or divergent.float().mean() < DIVERGENCE_RATE * 2 * self.thin
+            if stable or population.has_funnel or cuts == MOST_CUTS:
                 break
             tuning = population.tuning
             num_steps = min(math.ceil(tuning["num_steps"] / STEP_CUT), MOST_STEPS)
             population.tuning = {**tuning, "step": STEP_CUT * tuning["step"], "num_steps": num_steps}
-            info = smc.move(context, population, half, compile=False)
-        self.thin = max(1, round(half * min(4, math.log(DRAW_CORRELATION) / math.log(correlation))))
-        # Walkers that helped to tune their own moves are slightly biased.
-        smc.move(context, population, 2 * self.thin, compile=False)
         self.near_gaussian = self.kernel is None and suits_independence(context, population)
         x = self._probe_points()
         self.probes = x, heights(context, population, x)
