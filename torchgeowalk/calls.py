@@ -22,7 +22,7 @@ from torchgeowalk.regions import Polytope, Region
 from torchgeowalk.runtime.checkpoint import Checkpoint
 from torchgeowalk.runtime.driver import Driver
 from torchgeowalk.runtime.fingerprint import Fingerprint
-from torchgeowalk.runtime.memory import keep_temporaries, require_memory
+from torchgeowalk.runtime.memory import require_memory
 from torchgeowalk.runtime.migration import Upgrade
 from torchgeowalk.runtime.precision import full_precision, require_float64
 from torchgeowalk.runtime.progress import ProgressBar
@@ -81,7 +81,6 @@ def open_call(
     require_float64(f"gw.{name}", device)
     size = POPULATION_COPIES * target.problems * (walkers or FEWEST_WALKERS) * target.manifold.size * dtype.itemsize
     require_memory(f"walkers={walkers}" + (f" with batch={target.batch}" if target.batch else ""), size, device)
-    keep_temporaries()
     with contextlib.ExitStack() as stack:
         ranks = stack.enter_context(Ranks(options.process_group))
         for context in (torch.inference_mode(False), torch.no_grad(), full_precision(device)):

@@ -18,11 +18,3 @@ def require_memory(request: str, size: float, device: torch.device) -> None:
             f"{request} needs about {size / 2**30:,.0f} GiB of memory, and {device} has {total / 2**30:,.0f} GiB. "
             f"Ask for less."
         )
-
-
-def keep_temporaries() -> None:
-    """Once glibc has freed a block this large, it keeps smaller ones for reuse.
-
-    Until then it hands every step's temporaries back to the system, and the page faults can double a run's time.
-    """
-    torch.empty(2**25 - 2**13, dtype=torch.uint8, device="cpu")
