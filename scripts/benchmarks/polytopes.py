@@ -20,7 +20,7 @@ from problems.objectives import PROTEIN
 
 BODIES = "e_coli_core", "afiro", "blend", "beaconfd", "iJO1366"
 GOAL = 1000  # effective draws of the worst coordinate
-PEER_SECONDS, PEER_FACTOR = 60, 10  # a peer is stopped after the first, or so many times our time if that is more
+PEER_SECONDS, PEER_FACTOR = 30, 6  # a peer is stopped after the first, or so many times our time if that is more
 CHAIN_SECONDS, CHAIN_DRAWS = 2.0, 2000  # for a peer's chain, from which its rate is taken
 #: Logs of the volumes of the doubly stochastic matrices, within their affine hull (Beck and Pixton 2003).
 BIRKHOFF = {4: math.log(176 / 2835), 10: -103.74621}
