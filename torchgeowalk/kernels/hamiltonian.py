@@ -96,7 +96,7 @@ class Hamiltonian(Kernel):
     def tune(self, target: Target, tuning: Tuning, info: Info) -> Tuning:
         """``stable_step`` is the step that acceptance allows, and ``longest`` the one that the path's length does."""
         step: Tensor = super().tune(target, tuning, info)["step"]
-        if tuning["table"]:  # passing a pole costs as much energy at any step size, so short steps only go less far
+        if _may_have_poles(target, tuning):  # passing a pole costs as much energy at any step size
             lenient = super().tune(target, tuning, Info(info.acceptance / POLE_ACCEPTANCE))["step"]
             step = step.maximum(lenient.clamp_max(POLE_STEP))
         return {**tuning, "stable_step": step, "step": torch.minimum(step, tuning.get("longest", step))}
@@ -121,7 +121,7 @@ class Hamiltonian(Kernel):
     def step(self, target: Target, state: State, tuning: Tuning, noise: Noise, jit: Jit = eager) -> tuple[State, Info]:
         z, uniform, jitter = noise
         odds = WIDE_ODDS if tuning.get("wide") else SHORT_STEP_ODDS
-        step, curvature, walled = tuning["step"], tuning.get("curvature", 0.0), bool(tuning["table"])
+        step, curvature, walled = tuning["step"], tuning.get("curvature", 0.0), _may_have_poles(target, tuning)
         trajectory = jit(_begin)(target, state, step, curvature, z, jitter, odds, walled)
         for _ in range(tuning["num_steps"]):
             if tuning["table"]:
@@ -132,6 +132,10 @@ class Hamiltonian(Kernel):
         if target.region is not None:  # turning back costs no acceptance, but a step that often does is too long
             probability = probability * (1 - trajectory.turns / tuning["num_steps"]) ** 2
         return state, Info(probability, divergent)
+
+
+def _may_have_poles(target: Target, tuning: Tuning) -> bool:
+    return bool(tuning["table"]) and target.function is not None
 
 
 def _curvature(target: Target, state: State) -> Tensor:

@@ -104,9 +104,7 @@ def move(context: Context, population: Population, steps: int, tune: bool = Fals
     context.compiler.spend(work)
     compile = compile and not tune and context.compiler.active and not target.manifold.is_complex
     jit = context.compiler if compile else eager
-    # Only a walk's steps are so cheap that torch's serial generator holds them up.
-    own_noise = compile and target.beta.is_cpu and not kernel.uses_gradient
-    random = CompiledNoise(context.random, jit) if own_noise else context.random
+    random = CompiledNoise(context.random, jit) if compile and target.beta.is_cpu else context.random
     whole = compile and not kernel.compiles_in_pieces(population.tuning)
     fused = FUSED if whole and not kernel.uses_gradient else 1
     global_interval = 1 if kernel.uses_gradient else max(FUSED, target.manifold.dim)
